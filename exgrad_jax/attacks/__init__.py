@@ -1,0 +1,1 @@
+"""Attacks on a function of images. Pure: no Flax and no files."""
