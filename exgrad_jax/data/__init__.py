@@ -1,0 +1,1 @@
+"""Sources of images, their splits, augmentation and batching."""

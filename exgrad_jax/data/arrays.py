@@ -1,0 +1,145 @@
+"""Images and labels as arrays: a mapping, an `.npz` file, or scikit-learn's digits."""
+
+import importlib.util
+import math
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from exgrad_jax.data.classes import canonical
+from exgrad_jax.data.dataset import Split
+from exgrad_jax.data.limits import check_bytes, check_classes, check_side
+from exgrad_jax.data.splits import Source
+
+_KEYS = {"x_train", "y_train", "x_test", "y_test"}
+_VAL_KEYS = {"x_val", "y_val"}
+_MOST_CHANNELS = 4
+
+
+def read_digits() -> Source:
+    # Importing scikit-learn takes a second; its table is read in a hundredth of that.
+    spec = importlib.util.find_spec("sklearn")
+    if spec is None or spec.origin is None:
+        raise OSError("--data=digits needs scikit-learn. Run: pip install scikit-learn")
+    table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", np.int32, delimiter=",")
+    pixels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
+    return Source("digits", tuple("0123456789"), Split(pixels, table[:, 64]))
+
+
+def read_npz(path: Path) -> Source:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+            keys = _used_keys(path, members)
+            check_bytes(path, sum(_declared_bytes(archive, members[key]) for key in keys))
+            arrays = {key: _read_array(archive, members[key]) for key in keys}
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} is damaged or cut short ({error}). Copy or save it again.") from error
+    return read_arrays(arrays, path.name)
+
+
+def read_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Source:
+    keys = _used_keys(name, arrays)
+    parts = {}
+    for part in (part for part in ("train", "val", "test") if f"x_{part}" in keys):
+        pixels = _pixels(f"{name}: x_{part}", np.asarray(arrays[f"x_{part}"]))
+        parts[part] = Split(pixels, _labels(f"{name}: y_{part}", np.asarray(arrays[f"y_{part}"]), len(pixels)))
+    if len(shapes := {part.store.shape[1:] for part in parts.values()}) > 1:
+        raise ValueError(f"{name}: the splits have images of shapes {sorted(shapes)}. Give them all one shape.")
+    count = 1 + max(int(part.labels.max()) for part in parts.values())
+    classes = tuple(map(canonical, np.ravel(arrays["classes"] if "classes" in keys else range(count)).astype(str)))
+    if len(classes) < count or len(set(classes)) < len(classes):
+        raise ValueError(f"{name}: `classes` must give a different name to each label from 0 to {count - 1}.")
+    return Source(name, classes, parts["train"], parts.get("val"), parts["test"])
+
+
+def _used_keys(name: object, found: Collection[str]) -> set[str]:
+    # A misspelt x_val must not be passed over, or another validation split would silently take its place.
+    data_keys = {key for key in found if key.lower().startswith(("x_", "y_"))}
+    if data_keys not in (_KEYS, _KEYS | _VAL_KEYS):
+        raise ValueError(
+            f"{name} has the keys {sorted(found)}. It needs x_train, y_train, x_test and y_test, "
+            "and may add x_val with y_val, and classes."
+        )
+    return data_keys | ({"classes"} & set(found))
+
+
+def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
+    with archive.open(member) as file:
+        try:
+            short = np.lib.format.read_magic(file) == (1, 0)
+            shape, _, dtype = (np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0)(
+                file
+            )
+        except ValueError as error:
+            raise zipfile.BadZipFile(f"{member} is not an array") from error
+    if dtype.hasobject:
+        raise ValueError(
+            f"{archive.filename}: {member} holds pickled objects, which could run code. Save numbers or strings."
+        )
+    if len(shape) > 2:
+        check_side(f"{archive.filename}: {member}", max(shape[1:]))
+    return math.prod(shape) * dtype.itemsize
+
+
+def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    with archive.open(member) as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            raise zipfile.BadZipFile(f"{member}: {error}") from error
+
+
+def _pixels(what: str, images: np.ndarray) -> np.ndarray:
+    """Any unambiguous layout and scale as uint8 `[N, H, W, C]`."""
+    shape = images.shape
+    if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif":
+        raise ValueError(f"{what} is {images.dtype} of shape {shape}. Give numbers as [N, H, W, C] or [N, H, W].")
+    check_side(what, max(shape[1:]))
+    if images.ndim == 3:
+        images = images[..., None]
+    elif (shape[1] <= _MOST_CHANNELS) == (shape[3] <= _MOST_CHANNELS):
+        raise ValueError(
+            f"{what} has shape {shape}, in which the channel axis is ambiguous. Give [N, H, W, C] or [N, C, H, W], "
+            f"with at most {_MOST_CHANNELS} channels and longer sides."
+        )
+    elif shape[1] <= _MOST_CHANNELS:
+        images = images.transpose(0, 2, 3, 1)
+    check_bytes(what, images.size)
+    low, high = float(images.min()), float(images.max())
+    if images.dtype.kind in "ui" and high == 1:
+        raise ValueError(f"{what} holds only the integers 0 and 1, so its scale is ambiguous. Give floats or 0 to 255.")
+    scale = 255 if images.dtype.kind in "bf" and high <= 1.001 else 1
+    if images.dtype == np.uint8:
+        return images
+    pixels = np.empty(images.shape, np.uint8)
+    for start in range(0, len(images), 256):
+        chunk = images[start : start + 256].astype(np.float32) * scale
+        if not (low * scale > -0.5 and high * scale < 255.5) or (scale == 1 and (chunk % 1).any()):
+            raise ValueError(
+                f"{what} ranges from {low:.4g} to {high:.4g}. Give floats in [0, 1] or whole numbers from 0 to 255, "
+                "not normalised: the model normalises its own input."
+            )
+        pixels[start : start + 256] = np.rint(chunk)
+    return pixels
+
+
+def _labels(what: str, labels: np.ndarray, count: int) -> np.ndarray:
+    """Class numbers, a column of them or one-hot rows as int32 `[count]`."""
+    if labels.ndim not in (1, 2) or len(labels) != count or labels.dtype.kind not in "buif":
+        raise ValueError(
+            f"{what} is {labels.dtype} of shape {labels.shape}. Give a class number for each of the {count:,} images."
+        )
+    if labels.size != count:
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+            raise ValueError(f"{what} has rows that are not one-hot. Give each image exactly one class.")
+        labels = labels.argmax(1)
+    labels = labels.ravel().astype(np.float64)
+    if (wrong := ~np.isfinite(labels) | (labels < 0) | (labels != np.floor(labels))).any():
+        raise ValueError(f"{what} holds the label {labels[wrong][0]:g}. Number the classes 0, 1, 2 and so on.")
+    check_classes(what, max(2, int(labels.max()) + 1))
+    return labels.astype(np.int32)
