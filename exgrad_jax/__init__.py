@@ -1,1 +1,53 @@
+"""ExGrad adversarial training as an optax transformation, with AutoAttack to measure it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+# Each name loads on first use: the library needs no Flax or Orbax, and `exgrad --help` need not wait for them.
+_HOMES = {
+    "PGD": "attacks.pgd",
+    "autoattack": "attacks.cascade",
+    "awp_perturbation": "method.awp",
+    "solve_coefficients": "method.coefficients",
+    "cross_entropy": "method.losses",
+    "kl_divergence": "method.losses",
+    "Diagnostics": "method.state",
+    "diagnostics": "method.state",
+    "model_state": "method.state",
+    "exgrad_transform": "method.transform",
+    "nnx_step": "nnx",
+    "Dataset": "data.dataset",
+    "Config": "training.config",
+    "train": "training.loop",
+    "load_model": "training.trained",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from exgrad_jax.attacks.cascade import autoattack as autoattack
+    from exgrad_jax.attacks.pgd import PGD as PGD
+    from exgrad_jax.data.dataset import Dataset as Dataset
+    from exgrad_jax.method.awp import awp_perturbation as awp_perturbation
+    from exgrad_jax.method.coefficients import solve_coefficients as solve_coefficients
+    from exgrad_jax.method.losses import cross_entropy as cross_entropy
+    from exgrad_jax.method.losses import kl_divergence as kl_divergence
+    from exgrad_jax.method.state import Diagnostics as Diagnostics
+    from exgrad_jax.method.state import diagnostics as diagnostics
+    from exgrad_jax.method.state import model_state as model_state
+    from exgrad_jax.method.transform import exgrad_transform as exgrad_transform
+    from exgrad_jax.nnx import nnx_step as nnx_step
+    from exgrad_jax.training.config import Config as Config
+    from exgrad_jax.training.loop import train as train
+    from exgrad_jax.training.trained import load_model as load_model
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

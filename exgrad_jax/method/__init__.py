@@ -1,0 +1,1 @@
+"""The ExGrad step. Pure: no Flax and no files."""

@@ -1,0 +1,92 @@
+"""How a step along each candidate changes the scaled margins of the adversarial images.
+
+With margin m_j = z_{j,y} - max_{k != y} z_{j,k} and the constant scale s_j = std_k(z_{j,k}) + 1e-6:
+b_j = m_j(theta) / s_j, and a_{j,i} = (m_j(theta - step * g_i) - m_j(theta)) / s_j.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import ClosedJaxpr
+
+from exgrad_jax.method.objective import Objective, class_numbers
+from exgrad_jax.method.trees import Tree, combine, inner, widen
+from exgrad_jax.programs import coarse_product, short_float
+
+Response = Literal["auto", "probe", "adjoint"]
+
+SMALLEST_PROBE_STEP = 1e-4  # the paper's smallest; keeps warm-up and cosine schedules from measuring nothing
+_SCALE_FLOOR = 1e-6
+
+
+def probe_program(objective: Objective, params: Tree, inputs: jax.Array, response: Response) -> ClosedJaxpr | None:
+    """The logits as a program of the parameters, at the highest precision; `None` if the adjoint is to be used."""
+    if response == "adjoint":
+        return None
+    with jax.default_matmul_precision("highest"):
+        program = jax.make_jaxpr(lambda p: objective(p, inputs).logits)(params)
+    cause = short_float(program.jaxpr) or coarse_product(program.jaxpr)
+    if cause and response == "probe":
+        raise ValueError(
+            f"response='probe' needs float32 throughout, but loss_fn has {cause}, whose rounding would swamp the "
+            "probes' differences. Use response='adjoint', or keep 16 bits to attack_loss_fn."
+        )
+    return None if cause else program
+
+
+def probe(
+    program: ClosedJaxpr, objective: Objective, params: Tree, candidates: Sequence[Tree | None], step: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """(a, b) for the whole batch, from a virtual step along each candidate. One that is `None` responds with zero."""
+    used = [i for i, candidate in enumerate(candidates) if candidate is not None]
+    # The first row stays put, so the unmoved margin is rounded exactly as the moved ones are.
+    moves = np.vstack([np.zeros(3), np.eye(3)[used]]).astype(np.float32)
+
+    # Batched weights would turn each convolution into a grouped one, several times slower than taking turns.
+    # Everything is an argument because sequential_vmap cannot close over what an outer vmap has batched.
+    @sequential_vmap
+    def logits_after(move: jax.Array, params: Tree, candidates: Sequence[Tree | None], constants: Tree) -> jax.Array:
+        moved = combine([1, *move], [params, *candidates])
+        return jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(moved))[0]
+
+    logits = jax.vmap(logits_after, (0, None, None, None))(-step * moves, params, candidates, program.consts)
+    scaled = margins(logits, class_numbers(objective.labels))
+    scale = _scales(logits[0], objective)
+    changes = iter((scaled[1:] - scaled[0]) / scale)
+    responses = jnp.stack([next(changes) if i in used else jnp.zeros_like(scale) for i in range(3)], -1)
+    return objective.replicas.gather(responses), objective.replicas.gather(scaled[0] / scale)
+
+
+def adjoint(
+    logits: jax.Array, backward: Callable[[jax.Array], Tree], objective: Objective, candidates: Sequence[Tree | None]
+) -> jax.Array:
+    """J's gradient for a vanishing step, up to a positive factor: -<h, g_i>, h = grad sum_j sigmoid(-b_j) m_j / s_j.
+
+    It costs one backward pass and takes no differences, so it holds in 16 bits.
+    """
+    logits, labels = widen(logits), class_numbers(objective.labels)
+    scale = _scales(logits, objective)
+    log_weights = jax.nn.log_sigmoid(-margins(logits, labels) / scale)
+    weights = jnp.exp(log_weights - objective.replicas.max(jnp.max(log_weights))) / scale
+    weights /= objective.replicas.mean(jnp.sum(weights))  # as small as a mean loss's, so float16 does not overflow
+    h = backward(jax.grad(lambda z: jnp.sum(weights * margins(z, labels)))(logits))
+    return jnp.stack([jnp.zeros((), scale.dtype) if g is None else -inner(h, g) for g in candidates])
+
+
+def margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The label's logit less the largest other one, for `[..., batch, classes]` logits."""
+    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    is_label = jnp.broadcast_to(is_label, logits.shape)
+    return jnp.sum(jnp.where(is_label, logits, 0), -1) - jnp.max(jnp.where(is_label, -jnp.inf, logits), -1)
+
+
+def _scales(logits: jax.Array, objective: Objective) -> jax.Array:
+    scale = jnp.std(logits, -1, ddof=1) + _SCALE_FLOOR
+    if logits.shape[-1] < 4:
+        # With so few classes the scale vanishes at the boundary, and one image near it would decide beta.
+        scale = jnp.maximum(scale, jnp.median(objective.replicas.gather(scale)))
+    return scale

@@ -1,0 +1,1 @@
+"""Flax networks that normalise their own input, and their export to PyTorch."""

@@ -1,0 +1,143 @@
+"""The built-in networks, with PyTorch's padding, initialisation and BatchNorm momentum.
+
+They take NHWC images in [0, 1]. A layer's name, with "." for "_", is its name in RobustBench.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from exgrad_jax.models.convolution import convolve
+
+Initializer = Callable[..., jax.Array]
+Moments = tuple[tuple[float, ...], tuple[float, ...]]
+
+_TORCH_DEFAULT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+_WIDE_RESNET = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+class Layer(NamedTuple):
+    name: str
+    width: int
+    stride: int
+
+
+class Plan(NamedTuple):
+    """An architecture as plain data, which both the Flax and the exported PyTorch network are built from."""
+
+    family: str  # "wrn", "preact-resnet" or "small-cnn"
+    stem: Layer
+    layers: tuple[Layer, ...]  # residual blocks, or the small CNN's convolutions
+
+
+def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
+    """The layers of `wrn-DEPTH-WIDTH`, `preact-resnet-18` or `small-cnn` for images of this shape."""
+    side = max(image_shape[:2])
+    if name == "small-cnn":
+        layers: list[Layer] = []
+        shapes = [(32, 2), (64, 2), (64, 1), (128, 2)]
+        while shapes or side > 4:
+            width, stride = shapes.pop(0) if shapes else (128, 2)
+            layers.append(Layer(f"conv{len(layers) + 1}", width, stride if side > 4 else 1))
+            side = -(-side // layers[-1].stride)
+        return Plan(name, layers[0], tuple(layers[1:]))
+
+    # These networks were made for 32 pixels. On larger images the stem and the first block each halve the side.
+    stem_stride, first_stride = (2 if side > 64 else 1), (2 if side > 128 else 1)
+    if name == "preact-resnet-18":
+        family, stem, blocks, widths, pattern = "preact-resnet", 64, 2, [64, 128, 256, 512], "layer{}_{}"
+    elif match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
+        depth, factor = map(int, match.groups())
+        if depth < 10 or depth % 6 != 4:
+            raise ValueError(f"model={name}: a WideResNet's depth is 6n + 4, such as 10, 16, 22, 28 or 34.")
+        family, stem, blocks, pattern = "wrn", 16, depth // 6, "block{}_layer_{}"
+        widths = [16 * factor, 32 * factor, 64 * factor]
+    else:
+        raise ValueError(
+            f"model={name!r} is unknown. Use wrn-DEPTH-WIDTH (such as wrn-28-4), preact-resnet-18, small-cnn, "
+            "or module:factory for your own."
+        )
+    residual = [
+        Layer(pattern.format(group + 1, block), width, 1 if block else 2 if group else first_stride)
+        for group, width in enumerate(widths)
+        for block in range(blocks)
+    ]
+    return Plan(family, Layer("conv1", stem, stem_stride), tuple(residual))
+
+
+class Classifier(nn.Module):
+    """The network of a plan. It computes in the dtype of its images, on float32 weights, and gives float32 logits."""
+
+    plan: Plan
+    classes: int
+    moments: Moments  # each channel's mean and deviation
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool, dtype: Any = None) -> jax.Array:
+        family, stem, layers = self.plan
+        init = _WIDE_RESNET if family == "wrn" else _TORCH_DEFAULT
+        mean, deviation = (jnp.asarray(moment, images.dtype) for moment in self.moments)
+        # Rounding to 16 bits comes after centring, where it disturbs the perturbation least.
+        x = ((images - mean) / deviation).astype(dtype or images.dtype)
+        x = Conv(stem.width, stem.stride, init, name=stem.name)(x)
+        if family == "small-cnn":
+            for number, layer in enumerate(layers, 1):
+                x = Conv(layer.width, layer.stride, init, name=layer.name)(_activate(x, train, f"bn{number}"))
+            x = _activate(x, train, f"bn{len(layers) + 1}").reshape(len(x), -1)
+            x = nn.Dense(128, use_bias=False, kernel_init=init, dtype=x.dtype, name="hidden")(x)
+            x = _activate(x, train, "bn")
+        else:
+            for layer in layers:
+                shortcut = "convShortcut" if family == "wrn" else "shortcut_0"
+                x = Block(layer.width, layer.stride, init, shortcut, name=layer.name)(x, train)
+            x = jnp.mean(_activate(x, train, "bn1" if family == "wrn" else "bn"), (1, 2), images.dtype)
+
+        bound = 0 if family == "wrn" else x.shape[-1] ** -0.5
+        return nn.Dense(
+            self.classes,
+            kernel_init=_TORCH_DEFAULT,
+            bias_init=lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound),
+            name="linear" if family == "preact-resnet" else "fc",
+        )(x)
+
+
+class Block(nn.Module):
+    """A pre-activation residual block. A shortcut that has weights takes the activated input."""
+
+    width: int
+    stride: int
+    kernel_init: Initializer
+    shortcut_name: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        active = _activate(x, train, "bn1")
+        if self.stride != 1 or x.shape[-1] != self.width:
+            x = Conv(self.width, self.stride, self.kernel_init, size=1, name=self.shortcut_name)(active)
+        y = Conv(self.width, self.stride, self.kernel_init, name="conv1")(active)
+        return x + Conv(self.width, 1, self.kernel_init, name="conv2")(_activate(y, train, "bn2"))
+
+
+class Conv(nn.Module):
+    """A 3x3 or 1x1 convolution without bias."""
+
+    width: int
+    stride: int
+    kernel_init: Initializer
+    size: int = 3
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, x.shape[-1], self.width)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32).astype(x.dtype)
+        if self.size == 1:
+            return jax.lax.slice(x, (0,) * 4, x.shape, (1, self.stride, self.stride, 1)) @ kernel[0, 0]
+        return convolve(x, kernel, self.stride)
+
+
+def _activate(x: jax.Array, train: bool, name: str) -> jax.Array:
+    return nn.relu(nn.BatchNorm(not train, momentum=0.9, use_fast_variance=False, dtype=x.dtype, name=name)(x))
