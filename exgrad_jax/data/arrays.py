@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from exgrad_jax.data.classes import canonical
 from exgrad_jax.data.dataset import Split
@@ -71,10 +72,8 @@ def _used_keys(name: object, found: Collection[str]) -> set[str]:
 def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
     with archive.open(member) as file:
         try:
-            short = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0)(
-                file
-            )
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
         except ValueError as error:
             raise zipfile.BadZipFile(f"{member} is not an array") from error
     if dtype.hasobject:
@@ -89,7 +88,7 @@ def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
 def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
     with archive.open(member) as file:
         try:
-            return np.lib.format.read_array(file, allow_pickle=False)
+            return npy.read_array(file, allow_pickle=False)
         except ValueError as error:
             raise zipfile.BadZipFile(f"{member}: {error}") from error
 

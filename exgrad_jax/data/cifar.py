@@ -40,10 +40,8 @@ _FILES = set().union(*(layout.files for layout in _LAYOUTS))
 
 
 def find_cifar(folder: Path) -> Path | None:
-    """`folder` if it is an unpacked archive, or else the copy of CIFAR in it, as in torchvision's `root`."""
-    if _unpacked(folder):
-        return folder
-    found = [path for path in sorted(folder.glob("cifar-10*")) if _unpacked(path)]
+    """The copy of CIFAR that lies in `folder`, as in torchvision's `root`."""
+    found = [path for path in sorted(folder.glob("cifar-10*")) if is_unpacked(path)]
     found += sorted(folder.glob("cifar-10*.tar.gz"))
     if len({path.name.startswith("cifar-100") for path in found}) > 1:
         raise ValueError(f"{folder} holds both CIFAR-10 and CIFAR-100. Name one, as in --data={found[0]}.")
@@ -73,8 +71,8 @@ def read_cifar(path: Path) -> Source:
     return Source(layout.name, classes, joined, test=Split(*test), ordered=True)
 
 
-def _unpacked(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _FILES - {"train", "test", "meta"}) or (folder / "train").is_file()
+def is_unpacked(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _FILES - {"test", "meta"})
 
 
 def _check_size(path: Path, size: int) -> None:

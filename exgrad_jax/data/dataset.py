@@ -2,11 +2,19 @@
 
 import dataclasses
 import hashlib
+import os
 from typing import Protocol
 
 import numpy as np
 
 _MOMENT_SAMPLE = 512
+_MOST_WORKERS = 16
+
+
+def default_workers() -> int:
+    """A thread for each core that this process may use, which under a scheduler is not each of the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
 
 
 class Streamed(Protocol):
@@ -17,7 +25,7 @@ class Streamed(Protocol):
 
     def __getitem__(self, indices: np.ndarray) -> "Streamed": ...
 
-    def decode(self, draws: np.ndarray | None = None) -> np.ndarray:
+    def decode(self, draws: np.ndarray | None = None, threads: int = 0) -> np.ndarray:
         """All of them as uint8: centre crops, or the random resized crops that the rows of `draws` determine."""
 
     def identity(self) -> bytes:
@@ -42,7 +50,7 @@ class Split:
     def images(self, indices: np.ndarray) -> np.ndarray:
         """The view for evaluation, with no randomness: streamed files are resized and cropped at the centre."""
         chosen = self.store[indices]
-        return chosen if isinstance(chosen, np.ndarray) else chosen.decode()
+        return chosen if isinstance(chosen, np.ndarray) else chosen.decode(threads=default_workers())
 
     def take(self, indices: np.ndarray) -> "Split":
         return Split(self.store[indices], self.labels[indices])

@@ -5,7 +5,8 @@ import math
 MAX_SIDE = 2048
 MAX_CLASSES = 100_000
 MAX_BYTES = 32 * 2**30
-MAX_FILE_PIXELS = 2**28
+MAX_FILE_PIXELS = 2**27
+MAX_FILE_BYTES = 2**30
 
 
 def check_side(what: object, side: int) -> None:

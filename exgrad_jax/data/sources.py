@@ -1,12 +1,18 @@
-"""From what the user names as `--data` to a `Dataset`."""
+"""From what the user names as `--data` to a `Dataset`. Heavy libraries load only with the source that needs them."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from exgrad_jax.data import arrays, cifar, classes, download
-from exgrad_jax.data.dataset import Dataset
-from exgrad_jax.data.splits import Source, divide
+from exgrad_jax.data.dataset import Dataset, Split
+from exgrad_jax.data.limits import check_bytes, check_side
+from exgrad_jax.data.splits import PART_NAMES, Source, divide
+
+_STREAMED_SIDE = 224
 
 
 def load_dataset(
@@ -19,23 +25,74 @@ def load_dataset(
     class_list: str | Path | None = None,
     class_count: int | None = None,
 ) -> Dataset:
-    found = _read(source)
+    """Reads `"digits"`, `"cifar10"`, `"cifar100"`, `"tfds:NAME"`, a path, or a mapping with the keys of an `.npz`.
+
+    The sizes are numbers of images, and `test_size=N` gives the first N of the whole test part. `image_size` is
+    the side of the square that every image is brought to. docs/data.md has the rules.
+    """
+    counts = {"train-size": train_size, "val-size": val_size, "test-size": test_size, "class-count": class_count}
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise ValueError(f"--{flag}={count} must be at least 1. Leave it out for the default.")
+    if image_size is not None:
+        check_side("--image-size", image_size)
+    found = _read(source, image_size or _STREAMED_SIDE, class_list, class_count)
     found = classes.keep(found, classes.choose(found.classes, class_list, class_count))
-    return divide(found, train_size, val_size, test_size)
+    dataset = divide(found, train_size, val_size, test_size)
+    if found.train.pixels is None:
+        from exgrad_jax.data import encoded
+
+        # All the images decide, so that a smaller sample has the same shape.
+        shape = encoded.small_shape(found.parts.values()) if image_size is None else None
+        return _map(dataset, lambda split: encoded.hold(split, shape) if shape else encoded.checked(split))
+    if image_size is None or dataset.image_shape[:2] == (image_size, image_size):
+        return dataset
+    count = len(dataset.train) + len(dataset.val) + len(dataset.test)
+    check_bytes(f"{dataset.name} at --image-size={image_size}", count * image_size**2 * dataset.image_shape[2])
+    return _map(dataset, lambda split: _resized(split, image_size))
 
 
-def _read(source: str | Path | Mapping[str, Any]) -> Source:
+def _read(
+    source: str | Path | Mapping[str, Any], side: int, class_list: str | Path | None, class_count: int | None
+) -> Source:
     if isinstance(source, Mapping):
         return arrays.read_arrays(source)
     if source == "digits":
         return arrays.read_digits()
     if isinstance(source, str) and source in download.ARCHIVES:
         return cifar.read_cifar(download.fetch(source))
+    if isinstance(source, str) and source.startswith("tfds:"):
+        from exgrad_jax.data.tfds import read_tfds
+
+        return read_tfds(source.removeprefix("tfds:"), side)
     path = Path(source).expanduser()
+    if not source or not path.exists():
+        raise FileNotFoundError(f"--data={source} does not exist. Give digits, cifar10, cifar100, tfds:NAME or a path.")
+    if path.is_dir() and not any((path / name).is_dir() for name in PART_NAMES):
+        path = cifar.find_cifar(path) or _find_npz(path) or path
     if path.is_file():
         return arrays.read_npz(path) if path.suffix.lower() == ".npz" else cifar.read_cifar(path)
-    if path.is_dir() and (archive := cifar.find_cifar(path)):
-        return cifar.read_cifar(archive)
-    if len(files := list(path.glob("[!.]*.npz"))) == 1:
-        return arrays.read_npz(files[0])
-    raise FileNotFoundError(f"--data={source} does not exist. Give digits, cifar10, cifar100, tfds:NAME or a path.")
+    if cifar.is_unpacked(path):
+        return cifar.read_cifar(path)
+    from exgrad_jax.data.folders import read_folders
+
+    return read_folders(path, side, class_list, class_count)
+
+
+def _find_npz(folder: Path) -> Path | None:
+    found = sorted(folder.glob("[!.]*.npz"))
+    if len(found) > 1:
+        raise ValueError(f"{folder} holds {len(found)} .npz files. Name one, as in --data={found[0]}.")
+    return found[0] if found else None
+
+
+def _map(dataset: Dataset, change: Callable[[Split], Split]) -> Dataset:
+    return dataclasses.replace(dataset, train=change(dataset.train), val=change(dataset.val), test=change(dataset.test))
+
+
+def _resized(split: Split, side: int) -> Split:
+    from exgrad_jax.data.decoding import resized
+
+    assert split.pixels is not None
+    image = np.dtype((np.uint8, (side, side, split.pixels.shape[3])))
+    return Split(np.fromiter((resized(pixels, side) for pixels in split.pixels), image, len(split)), split.labels)

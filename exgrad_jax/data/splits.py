@@ -10,6 +10,11 @@ import numpy as np
 from exgrad_jax.data.dataset import Dataset, Split
 from exgrad_jax.data.limits import check_classes
 
+PART_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _HELD_OUT = 1000
 _MOST_TEST = 10_000
 
@@ -45,7 +50,7 @@ def divide(source: Source, train_size: int | None, val_size: int | None, test_si
     if val is None:
         size = val_size or min(_HELD_OUT, max(1, len(rest) // 10))
         held, rest = _hold_out(train.labels, rest, size, "--val-size")
-        val, val_rule = train.take(held), "a fixed class-balanced sample held out from training"
+        val, val_rule = train.take(held), "the training images, balanced by class"
 
     present = len(np.unique(train.labels))
     if train_size is not None and train_size < present:
@@ -56,9 +61,10 @@ def divide(source: Source, train_size: int | None, val_size: int | None, test_si
     if test_size is not None and test_size < len(test):
         test_rule = f"{'the first' if source.ordered else 'a class-balanced sample'} of {test_rule}"
     test = test.take(_first(test_order, test_size, "--test-size"))
+    train_rule = "all the others" if len(train) == len(rest) else f"a class-balanced sample of the other {len(rest):,}"
     rule = (
         f"The {len(test):,} test images are {test_rule}, the {len(val):,} validation images come from {val_rule}, "
-        f"and {len(train):,} of the {len(rest):,} other images are trained on."
+        f"and the {len(train):,} trained on are {train_rule}."
     )
     return Dataset(source.name, source.classes, train, val, test, rule)
 

@@ -1,0 +1,59 @@
+"""Training batches, decoded ahead of the step. Batch k is a pure function of the seed and k."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from exgrad_jax.data.crops import DRAWS
+from exgrad_jax.data.dataset import Split, default_workers
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+@contextlib.contextmanager
+def stream_batches(
+    split: Split,
+    *,
+    batch_size: int,
+    seed: int,
+    first_step: int,
+    resized_crop: bool,
+    rows: slice = slice(None),
+    workers: int | None = None,
+) -> Iterator[Iterator[Batch]]:
+    """An endless iterator of uint8 images and int32 labels: these `rows` of each batch from `first_step` on.
+
+    An epoch is `len(split) // batch_size` batches of a new shuffle. `resized_crop` acts on streamed files only;
+    `augment` does the same for images in memory. The workers are threads, since Pillow decodes without the GIL:
+    no signal kills them, they end with the process, and they never import the user's script again.
+    """
+    if not 1 <= batch_size <= len(split):
+        raise ValueError(f"--batch-size={batch_size} must be from 1 to the {len(split):,} training images.")
+    workers = default_workers() if workers is None else workers
+    if workers < 0:
+        raise ValueError(f"--workers={workers} is negative. Give 0 to decode in the main thread, or more.")
+    import grain
+
+    @functools.lru_cache(maxsize=2)
+    def shuffled(epoch: int) -> np.ndarray:
+        return _random(seed, 0, epoch).permutation(len(split))
+
+    def load(step: int) -> Batch:
+        epoch, place = divmod(step, len(split) // batch_size)
+        batch = split.take(shuffled(epoch)[place * batch_size : (place + 1) * batch_size][rows])
+        if isinstance(batch.store, np.ndarray):
+            return batch.store, batch.labels
+        draws = _random(seed, 1, step).random_sample((batch_size, DRAWS))[rows] if resized_crop else None
+        return batch.store.decode(draws), batch.labels
+
+    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers + 2 if workers else 0)
+    steps = grain.MapDataset.range(first_step, sys.maxsize)
+    with contextlib.closing(iter(steps.map(load).to_iter_dataset(options))) as batches:
+        yield batches
+
+
+def _random(seed: int, purpose: int, number: int) -> np.random.RandomState:
+    return np.random.RandomState([*divmod(seed % 2**64, 2**32), purpose, number])
