@@ -19,9 +19,11 @@ _HOMES = {
     "exgrad_transform": "method.transform",
     "nnx_step": "nnx",
     "Dataset": "data.dataset",
+    "load_dataset": "data.sources",
     "Config": "training.config",
     "train": "training.loop",
     "load_model": "training.trained",
+    "evaluate": "training.evaluation",
 }
 __all__ = list(_HOMES)
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from exgrad_jax.attacks.cascade import autoattack as autoattack
     from exgrad_jax.attacks.pgd import PGD as PGD
     from exgrad_jax.data.dataset import Dataset as Dataset
+    from exgrad_jax.data.sources import load_dataset as load_dataset
     from exgrad_jax.method.awp import awp_perturbation as awp_perturbation
     from exgrad_jax.method.coefficients import solve_coefficients as solve_coefficients
     from exgrad_jax.method.losses import cross_entropy as cross_entropy
@@ -39,6 +42,7 @@ if TYPE_CHECKING:
     from exgrad_jax.method.transform import exgrad_transform as exgrad_transform
     from exgrad_jax.nnx import nnx_step as nnx_step
     from exgrad_jax.training.config import Config as Config
+    from exgrad_jax.training.evaluation import evaluate as evaluate
     from exgrad_jax.training.loop import train as train
     from exgrad_jax.training.trained import load_model as load_model
 

@@ -1,5 +1,6 @@
 """Reads traced programs, to learn what a user's function does without running it."""
 
+import math
 from collections.abc import Iterator
 
 import jax
@@ -14,6 +15,7 @@ _FULL_PRECISION = (
     _PRESET.BF16_BF16_F32_X6,
     _PRESET.BF16_BF16_F32_X9,
 )
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
@@ -41,7 +43,7 @@ def short_float(jaxpr: core.Jaxpr) -> str | None:
 def coarse_product(jaxpr: core.Jaxpr) -> str | None:
     """Names the first product of a program that an accelerator may round below float32, if there is one."""
     for equation in equations(jaxpr):
-        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+        if equation.primitive.name in _PRODUCTS:
             precision = equation.params["precision"]
             for side in precision if isinstance(precision, tuple) else (precision,):
                 if side not in _FULL_PRECISION:
@@ -58,3 +60,15 @@ def is_slow_in_cpu_loop(jaxpr: core.Jaxpr) -> bool:
         equation.primitive.name == "conv_general_dilated" and equation.params["dimension_numbers"] != _CHANNELS_LAST
         for equation in equations(jaxpr, "cpu")
     )
+
+
+def product_flops(jaxpr: core.Jaxpr) -> int:
+    """The floating-point operations of the convolutions and matrix products in a program without loops."""
+    total = 0
+    for equation in equations(jaxpr):
+        if equation.primitive.name in _PRODUCTS:
+            right, out = (value.aval.shape for value in (equation.invars[1], *equation.outvars))  # type: ignore
+            axes = equation.params["dimension_numbers"]
+            summed = axes[0][1] if equation.primitive.name == "dot_general" else axes.rhs_spec[1:]
+            total += 2 * math.prod(out) * math.prod(right[axis] for axis in summed)
+    return total

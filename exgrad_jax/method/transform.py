@@ -111,7 +111,11 @@ def exgrad_transform(
 
         adversarial = inputs
         if needs_attack:
-            aim = dataclasses.replace(objective, loss_fn=attack_loss_fn, name="attack_loss_fn") if attack_loss_fn else objective
+            aim = (
+                dataclasses.replace(objective, loss_fn=attack_loss_fn, name="attack_loss_fn")
+                if attack_loss_fn
+                else objective
+            )
             key = jax.random.fold_in(jax.random.wrap_key_data(state.attack_key), state.steps_taken)
             adversarial = jax.lax.stop_gradient(attack(lambda x: aim(params, x).loss, inputs, replicas.own_key(key)))
             chex.assert_equal_shape([inputs, adversarial], custom_message="the attack must keep the inputs' shape")

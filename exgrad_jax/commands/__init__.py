@@ -1,0 +1,1 @@
+"""The commands. Each joins the layers below it, and loads JAX only once its flags are read."""

@@ -1,0 +1,46 @@
+"""`exgrad evaluate`."""
+
+import dataclasses
+from typing import Literal
+
+import tyro
+
+from exgrad_jax.commands import shell
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Measures a run's test accuracy. Verdicts are kept, so an evaluation goes on where an earlier one stopped."""
+
+    run: tyro.conf.Positional[str]
+    """The run folder."""
+    attacks: tuple[str, ...] = ("pgd", "apgd-ce", "apgd-t", "autoattack")
+    """Some of clean, pgd, apgd-ce, apgd-t, fab-t, square and autoattack. Each is measured alone."""
+    test_size: int | None = None
+    """The number of test images. By default as many as the run was given."""
+    checkpoint: Literal["best", "last"] = "best"
+    """The weights to evaluate."""
+    epsilon: float | None = None
+    """The attack's radius. By default the run's own; in the other norm, 8/255 or 0.5."""
+    norm: Literal["linf", "l2"] | None = None
+    """The attack's norm. By default the run's own."""
+    data: str | None = None
+    """Where the data is, if it has moved."""
+    model: str | None = None
+    """module:factory, if the run trained a model of your own."""
+    batch_size: int | None = None
+    """Images in a pass. It changes only speed and memory."""
+    seed: int = 0
+    """Seeds the attacks."""
+    save_adversarial: bool = False
+    """Writes the adversarial images to an .npz in the run folder."""
+
+
+@shell.plain_errors()
+def main(arguments: list[str]) -> None:
+    flags = dataclasses.asdict(shell.parse(Flags, arguments, "exgrad evaluate"))
+    flags["attacks"] = [name for word in flags["attacks"] for name in word.split(",")]
+    shell.cache_compilations()
+    from exgrad_jax.training.evaluation import evaluate
+
+    evaluate(flags.pop("run"), **flags)

@@ -1,0 +1,66 @@
+"""What every command shares: flags from a dataclass, errors in a line, and a cache of compiled programs."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+import tyro
+
+T = TypeVar("T")
+
+_CACHE_BYTES = 2 * 2**30
+
+
+def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:
+    """Reads flags into a dataclass. Any float may be a fraction, such as 8/255."""
+    registry = tyro.constructors.ConstructorRegistry()
+
+    @registry.primitive_rule
+    def fractions(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
+        if info.type is not float:
+            return None
+        return tyro.constructors.PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="FLOAT",
+            instance_from_str=lambda words: number(words[0]),
+            is_instance=lambda value: isinstance(value, float),
+            str_from_instance=lambda value: [str(value)],
+        )
+
+    return tyro.cli(kind, args=arguments, prog=prog, default=default, registry=registry)
+
+
+def number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise ValueError(f"{text!r} is not a number such as 0.5, 5e-4 or 8/255") from None
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the process with the error's message alone. EXGRAD_TRACEBACK=1 shows where it came from."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        sys.exit(getattr(stop, "exit_status", 130))
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        if os.environ.get("EXGRAD_TRACEBACK"):
+            raise
+        sys.exit(f"error: {str(error) or type(error).__name__}")
+
+
+def cache_compilations() -> None:
+    """Lets a second start skip compiling, unless the user has set JAX's cache up otherwise."""
+    import jax
+
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(Path(platformdirs.user_cache_dir("exgrad_jax"), "xla")))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

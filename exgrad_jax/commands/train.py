@@ -1,0 +1,13 @@
+"""`exgrad train`, and the presets in `experiments`."""
+
+from exgrad_jax.commands import shell
+from exgrad_jax.training.config import Config
+
+
+@shell.plain_errors()
+def main(arguments: list[str] | None = None, preset: Config | None = None) -> None:
+    config = shell.parse(Config, arguments, None if preset else "exgrad train", preset or Config())
+    shell.cache_compilations()
+    from exgrad_jax.training.loop import train
+
+    train(config)

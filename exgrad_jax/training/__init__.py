@@ -1,0 +1,1 @@
+"""The trainer, its run folder, and the evaluation of a run."""

@@ -1,0 +1,120 @@
+"""The devices of a run, on one host or several: the batch is split over them all, and everything else is copied."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from exgrad_jax.method.trees import Tree
+
+T = TypeVar("T")
+
+
+class Devices:
+    def __init__(self) -> None:
+        mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), ("batch",))
+        self.count = mesh.size
+        self.hosts, self.host = jax.process_count(), jax.process_index()
+        self.is_primary = self.host == 0
+        self.is_cpu = jax.default_backend() == "cpu"
+        self.split = NamedSharding(mesh, PartitionSpec("batch"))
+        self.copied = NamedSharding(mesh, PartitionSpec())
+
+    def __str__(self) -> str:
+        hosts = f" on {self.hosts} hosts" if self.hosts > 1 else ""
+        return f"{self.count} x {jax.devices()[0].device_kind}{hosts}"
+
+    @property
+    def has_bfloat16(self) -> bool:
+        device = jax.local_devices()[0]
+        capability = str(getattr(device, "compute_capability", ""))
+        if capability.replace(".", "").isdigit():  # NVIDIA's, which have it from Ampere on
+            return float(capability) >= 8
+        return not self.is_cpu
+
+    def own_rows(self, batch_size: int) -> slice:
+        """This host's part of a batch."""
+        return slice(self.host * batch_size // self.hosts, (self.host + 1) * batch_size // self.hosts)
+
+    def put_rows(self, own_rows: Tree) -> Tree:
+        """A batch, from each host's part of it."""
+        return jax.tree.map(lambda rows: jax.make_array_from_process_local_data(self.split, rows), own_rows)
+
+    def put_copies(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(self.copied, np.asarray(leaf)), tree)
+
+    def largest(self, tree: Tree) -> Tree:
+        """The elementwise maximum of the hosts' NumPy arrays."""
+        if self.hosts == 1:
+            return tree
+        return jax.tree.map(lambda stack: stack.max(0), multihost_utils.process_allgather(tree))
+
+    def broadcast(self, tree: Tree) -> Tree:
+        """The first host's NumPy arrays; the others pass any of the same shapes."""
+        return tree if self.hosts == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+    def on_primary(self, act: Callable[[], T]) -> T:
+        """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""
+        if self.hosts == 1:
+            return act()
+        outcome: dict[str, Any] = {}
+        if self.is_primary:
+            try:
+                outcome["value"] = act()
+            except (ValueError, OSError) as error:
+                outcome["error"] = str(error)
+        text = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
+        outcome = json.loads(self.broadcast(np.resize(text, self.broadcast(np.int32(len(text))))).tobytes())
+        if "error" in outcome:
+            raise ValueError(outcome["error"])
+        return outcome["value"]
+
+
+def join_hosts(distributed: str | None) -> None:
+    """Connects this process to the others of its job. It must come before any computation."""
+    # Never for a lone SLURM task, which JAX would cut down to one of its GPUs.
+    under_srun = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    if jax.distributed.is_initialized() or not (distributed or under_srun):
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
+    if distributed in (None, "auto"):
+        jax.distributed.initialize(shutdown_timeout_seconds=60)
+        return
+    address, *numbers = str(distributed).split(",")
+    if ":" not in address or len(numbers) != 2 or not all(map(str.isdigit, numbers)):
+        raise ValueError(f"--distributed={distributed} must be auto or HOST:PORT,COUNT,INDEX, such as node1:8476,2,0.")
+    jax.distributed.initialize(
+        address,
+        num_processes=int(numbers[0]),
+        process_id=int(numbers[1]),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        shutdown_timeout_seconds=60,
+    )
+
+
+def idle_gpu() -> str | None:
+    """The name of an NVIDIA GPU that this machine has while JAX runs on the CPU."""
+    if jax.default_backend() != "cpu" or not shutil.which("nvidia-smi"):
+        return None
+    query = subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True)
+    return query.stdout.partition("\n")[0].strip() if query.returncode == 0 else None
+
+
+@contextlib.contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    """Turns XLA's pages about running out of memory into one line."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED: Out of memory" not in str(error) and "Ran out of memory" not in str(error):
+            raise
+        raise MemoryError(f"The device ran out of memory. {advice}") from error

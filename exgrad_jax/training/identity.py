@@ -1,0 +1,62 @@
+"""What a run records about itself, and whether two records are the same experiment."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from exgrad_jax import __version__
+from exgrad_jax.data.dataset import Dataset
+from exgrad_jax.training.config import INCIDENTAL, Config, flag
+
+Record = dict[str, Any]
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def describe(config: Config, dataset: Dataset) -> Record:
+    """The part of config.json that comes from the settings and the data."""
+    settings = config.settings()
+    for name in ("data", "class_list"):
+        # Absolute, so that later commands find it from anywhere.
+        if settings[name] and settings[name] not in ("digits", "cifar10", "cifar100"):
+            path = Path(settings[name]).expanduser()
+            settings[name] = str(path.absolute()) if path.exists() else settings[name]
+    mean, deviation = dataset.channel_moments()
+    return settings | {
+        "classes": list(dataset.classes),
+        "dataset": {
+            "name": dataset.name,
+            "image_shape": list(dataset.image_shape),
+            "images": {"train": len(dataset.train), "val": len(dataset.val), "test": len(dataset.test)},
+            "split_rule": dataset.split_rule,
+            "mean": list(mean),
+            "deviation": list(deviation),
+            "fingerprint": dataset.fingerprint(),
+        },
+        "versions": {"exgrad_jax": __version__} | {name: importlib.metadata.version(name) for name in _PACKAGES},
+    }
+
+
+def science(record: Record) -> dict[str, Any]:
+    """All that can change a run's results, keyed by flag or by the part of the data."""
+    settings = Config.from_settings(record).settings()
+    names = (field.name for field in dataclasses.fields(Config) if field.name not in INCIDENTAL)
+    hashes = record["dataset"]["fingerprint"]
+    return {flag(name): settings[name] for name in names} | {f"{part} images": hashes[part] for part in hashes}
+
+
+def differences(stored: Record, given: Record) -> list[str]:
+    there, here = science(stored), science(given)
+    return [f"{name} is {there[name]} there and {here[name]} here" for name in here if there[name] != here[name]]
+
+
+def default_folder(record: Record) -> Path:
+    """The same on every machine, so that running a command again finds its run."""
+    code = hashlib.sha256(json.dumps(science(record), sort_keys=True).encode()).hexdigest()[:8]
+    radius = [f"r{record['radius']:g}"] if record["radius"] else []
+    words = [record["dataset"]["name"], record["model"], record["method"], *radius, f"seed{record['seed']}", code]
+    return Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(words)))

@@ -1,0 +1,123 @@
+"""The one training step, for every method, on one device or many."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.data.augment import augment
+from exgrad_jax.method.losses import cross_entropy, kl_divergence
+from exgrad_jax.method.state import diagnostics, find_state, model_state
+from exgrad_jax.method.transform import exgrad_transform
+from exgrad_jax.method.trees import Tree
+from exgrad_jax.models.network import Network, Weights
+from exgrad_jax.training.config import Config
+
+# A step reports these, as one small array. "finite" is 1 while the new weights are.
+FIGURES = ("loss", "train_pgd", "beta_clean", "beta_adv", "beta_awp", "p_clean", "norm_ratio", "finite")
+
+
+class TrainState(NamedTuple):
+    params: Tree
+    opt_state: Any
+    key: jax.Array  # raw key data; with the step's number it gives the augmentation and the dropout masks
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.params, model_state(self.opt_state))
+
+    @property
+    def momentum(self) -> Tree:
+        return optax.tree.get(self.opt_state[-1], "trace")
+
+
+Step = Callable[[TrainState, jax.Array, jax.Array], tuple[TrainState, jax.Array]]
+
+
+def training_attack(config: Config) -> PGD:
+    start = "gaussian" if config.is_trades else "uniform"
+    return PGD(config.epsilon, config.step_size, config.attack_steps, config.norm, start)  # type: ignore[arg-type]
+
+
+def make_schedule(config: Config, total_steps: int) -> optax.Schedule:
+    # Counted, since two drops of a short run may fall on one step. The last step comes after them all.
+    drops = [min(math.ceil(share * total_steps), max(total_steps - 1, 1)) for share in config.drops]
+    return lambda step: config.learning_rate * config.drop_factor ** jnp.sum(step >= jnp.array(drops, jnp.int32))
+
+
+def make_optimizer(config: Config, total_steps: int, statistics: Tree = None) -> optax.GradientTransformationExtraArgs:
+    schedule = make_schedule(config, total_steps)
+    exgrad = exgrad_transform(
+        schedule,
+        radius=config.radius,
+        attack=training_attack(config),
+        gamma=config.gamma,
+        kappa=config.kappa,
+        coefficients=config.coefficients,
+        match_norm=config.match_norm,
+        response=config.response,
+        model_state=statistics,
+        seed=config.seed,
+    )
+    return optax.chain(exgrad, optax.add_decayed_weights(config.weight_decay), optax.sgd(schedule, config.momentum))
+
+
+def make_state(
+    config: Config, total_steps: int, weights: Weights, momentum: Tree, steps_taken: jax.Array
+) -> TrainState:
+    """The state after `steps_taken` steps. These few things are all that a checkpoint needs to hold."""
+    exgrad, decay, sgd = make_optimizer(config, total_steps, weights.statistics).init(weights.params)  # type: ignore
+    sgd = optax.tree.set(sgd, trace=momentum, count=steps_taken)
+    key = jax.random.fold_in(jax.random.key(config.seed), 2**32 - 1)  # no step has this number, so no attack this key
+    return TrainState(weights.params, (exgrad._replace(steps_taken=steps_taken), decay, sgd), jax.random.key_data(key))
+
+
+def make_step(config: Config, network: Network, total_steps: int, augmentations: tuple[str, ...]) -> Step:
+    """From the state and a batch of bytes with its labels, to the next state and the step's `FIGURES`."""
+    optimizer = make_optimizer(config, total_steps)
+
+    # Left to itself, a TPU would round float32 products to bfloat16.
+    @jax.default_matmul_precision("tensorfloat32")
+    def step(state: TrainState, pixels: jax.Array, labels: jax.Array) -> tuple[TrainState, jax.Array]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), find_state(state.opt_state).steps_taken)
+        augment_key, model_key = jax.random.split(key)
+        images = augment(augment_key, pixels, augmentations).astype(jnp.float32) / 255
+        losses = make_losses(config, network, state.weights, images, model_key)
+        updates, opt_state = optimizer.update(
+            None, state.opt_state, state.params, inputs=images, labels=labels, **losses
+        )  # type: ignore[arg-type]
+        params = optax.apply_updates(state.params, updates)
+
+        last = diagnostics(opt_state)
+        finite = jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params)]))
+        figures = [last.adversarial_loss, 100 * last.adversarial_accuracy, *last.beta, last.p_clean, last.norm_ratio]
+        return TrainState(params, opt_state, state.key), jnp.stack([*figures, finite])
+
+    return step
+
+
+def make_losses(config: Config, network: Network, weights: Weights, clean: jax.Array, key: jax.Array) -> dict[str, Any]:
+    """`loss_fn` and `attack_loss_fn` for one batch."""
+    dtype = jnp.bfloat16 if config.precision == "bfloat16" else None
+    attack_dtype = jnp.bfloat16 if config.precision in ("mixed", "bfloat16") else None
+    attack_key = key if config.attack_statistics == "batch" else None
+    # Outside the attack's loop, where it would be computed at every step.
+    target = network.apply(weights, clean, attack_key, attack_dtype)[0] if config.is_trades else None
+
+    def loss_fn(params: Tree, statistics: Tree, inputs: jax.Array, labels: jax.Array) -> Any:
+        logits, new = network.apply(Weights(params, statistics), inputs, key, dtype)
+        if target is None or inputs is clean:  # on the clean images themselves, TRADES's KL term is zero
+            return cross_entropy(logits, labels), (logits, new)
+        clean_logits, _ = network.apply(Weights(params, statistics), clean, key, dtype)
+        divergence = kl_divergence(clean_logits, logits)
+        return cross_entropy(clean_logits, labels) + config.trades_lambda * divergence, (logits, new)
+
+    def attack_loss_fn(params: Tree, statistics: Tree, inputs: jax.Array, labels: jax.Array) -> Any:
+        logits, _ = network.apply(Weights(params, statistics), inputs, attack_key, attack_dtype)
+        return cross_entropy(logits, labels) if target is None else kl_divergence(target, logits), (logits, statistics)
+
+    return {"loss_fn": loss_fn, "attack_loss_fn": attack_loss_fn}
