@@ -52,7 +52,8 @@ def read_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Source:
     if len(shapes := {part.store.shape[1:] for part in parts.values()}) > 1:
         raise ValueError(f"{name}: the splits have images of shapes {sorted(shapes)}. Give them all one shape.")
     count = 1 + max(int(part.labels.max()) for part in parts.values())
-    classes = tuple(map(canonical, np.ravel(arrays["classes"] if "classes" in keys else range(count)).astype(str)))
+    names = np.ravel(arrays["classes"] if "classes" in keys else range(count))
+    classes = tuple(map(canonical, names.astype(str).tolist()))
     if len(classes) < count or len(set(classes)) < len(classes):
         raise ValueError(f"{name}: `classes` must give a different name to each label from 0 to {count - 1}.")
     return Source(name, classes, parts["train"], parts.get("val"), parts["test"])
@@ -114,7 +115,7 @@ def _pixels(what: str, images: np.ndarray) -> np.ndarray:
         raise ValueError(f"{what} holds only the integers 0 and 1, so its scale is ambiguous. Give floats or 0 to 255.")
     scale = 255 if images.dtype.kind in "bf" and high <= 1.001 else 1
     if images.dtype == np.uint8:
-        return images
+        return np.ascontiguousarray(images)
     pixels = np.empty(images.shape, np.uint8)
     for start in range(0, len(images), 256):
         chunk = images[start : start + 256].astype(np.float32) * scale

@@ -12,26 +12,27 @@ def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Ar
     """Augments uint8 `[batch, H, W, C]` images. The kinds apply in the order of `KINDS`, however they are listed."""
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"--augment={unknown[0]} is unknown. Choose among {', '.join(KINDS)}.")
-    for index, (kind, transform) in enumerate(zip(KINDS, (_resized_crop, _crop, _flip), strict=True)):
-        if kind in kinds:
-            images = jax.vmap(transform)(jax.random.split(jax.random.fold_in(key, index), len(images)), images)
+    # One draw for everything: each further use of the generator adds to the step's compile time.
+    draws = jax.random.uniform(key, (len(images), DRAWS + 3), jnp.float32)
+    if "resized-crop" in kinds:
+        images = jax.vmap(_resized_crop)(images, draws[:, 3:])
+    if "crop" in kinds:
+        images = jax.vmap(_crop)(images, draws[:, 1:3])
+    if "flip" in kinds:
+        images = jnp.where(draws[:, 0, None, None, None] < 0.5, images[:, :, ::-1], images)
     return images
 
 
-def _flip(key: jax.Array, image: jax.Array) -> jax.Array:
-    return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
-
-
-def _crop(key: jax.Array, image: jax.Array) -> jax.Array:
+def _crop(image: jax.Array, draws: jax.Array) -> jax.Array:
     rows, columns = image.shape[0] // 8, image.shape[1] // 8
     padded = jnp.pad(image, ((rows, rows), (columns, columns), (0, 0)))
-    corner = jax.random.randint(key, (3,), 0, jnp.array([2 * rows + 1, 2 * columns + 1, 1]))
-    return jax.lax.dynamic_slice(padded, tuple(corner), image.shape)
+    top, left = (draws * jnp.array([2 * rows + 1, 2 * columns + 1], jnp.float32)).astype(jnp.int32)
+    return jax.lax.dynamic_slice(padded, (top, left, jnp.int32(0)), image.shape)
 
 
-def _resized_crop(key: jax.Array, image: jax.Array) -> jax.Array:
+def _resized_crop(image: jax.Array, draws: jax.Array) -> jax.Array:
     height, width, _ = image.shape
-    top, left, box_height, box_width = random_box(jax.random.uniform(key, (DRAWS,), jnp.float32), height, width)
+    top, left, box_height, box_width = random_box(draws, height, width)
     stretched = _stretch(image, top, box_height).swapaxes(0, 1)
     return jnp.rint(_stretch(stretched, left, box_width).swapaxes(0, 1)).astype(jnp.uint8)
 

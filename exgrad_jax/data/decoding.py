@@ -26,7 +26,7 @@ def shape_of(content: bytes) -> tuple[int, int, int]:
 
 def whole(content: bytes, channels: int) -> np.ndarray:
     """The image at its own size."""
-    return np.atleast_3d(_shown(_open(content), "L" if channels == 1 else "RGB"))
+    return np.atleast_3d(np.asarray(_shown(_open(content), "L" if channels == 1 else "RGB")))
 
 
 def cropped(content: bytes, side: int, draws: np.ndarray | None) -> np.ndarray:
@@ -80,11 +80,12 @@ def _needed_part(image: Image.Image, content: bytes, box: Box, side: int) -> tup
     """A JPEG that decodes no more than `box` needs at `side` pixels, and where the box lies in it."""
     left, top, right, bottom = box
     # The decoder stops at the height in the frame header. The margin keeps the filters' rows exactly as they are.
+    # If an embedded preview has the same header, only that is changed, and the whole image is decoded.
     rows = math.ceil(bottom + (bottom - top) / side) + _JPEG_BLOCK
     bands = len(image.getbands())
     frame = struct.pack(">HBHHB", 8 + 3 * bands, 8, image.height, image.width, bands)
-    if rows < image.height and content.count(frame) == 1:
-        image = _open(content.replace(frame, frame[:3] + rows.to_bytes(2) + frame[5:]))
+    if rows < image.height:
+        image = _open(content.replace(frame, frame[:3] + rows.to_bytes(2) + frame[5:], 1))
     # It can also shrink a large photograph. Leaving twice the pixels needed keeps that invisible.
     shrink, width = int(min(right - left, bottom - top) / (2 * side)), image.width
     if shrink >= 2 and (drafted := image.draft(None, (width // shrink, image.height // shrink))):

@@ -36,8 +36,15 @@ def load_dataset(
             raise ValueError(f"--{flag}={count} must be at least 1. Leave it out for the default.")
     if image_size is not None:
         check_side("--image-size", image_size)
-    found = _read(source, image_size or _STREAMED_SIDE, class_list, class_count)
-    found = classes.keep(found, classes.choose(found.classes, class_list, class_count))
+    side, source = image_size or _STREAMED_SIDE, _locate(source)
+    if isinstance(source, Path) and source.is_dir() and not cifar.is_unpacked(source):
+        from exgrad_jax.data.folders import read_folders
+
+        # Classes are chosen before listing, so that ImageNet-100 never visits the other 900.
+        found = read_folders(source, side, class_list, class_count)
+    else:
+        found = _read(source, side)
+        found = classes.keep(found, classes.choose(found.classes, class_list, class_count))
     dataset = divide(found, train_size, val_size, test_size)
     if found.train.pixels is None:
         from exgrad_jax.data import encoded
@@ -52,31 +59,30 @@ def load_dataset(
     return _map(dataset, lambda split: _resized(split, image_size))
 
 
-def _read(
-    source: str | Path | Mapping[str, Any], side: int, class_list: str | Path | None, class_count: int | None
-) -> Source:
-    if isinstance(source, Mapping):
-        return arrays.read_arrays(source)
-    if source == "digits":
-        return arrays.read_digits()
+def _locate(source: str | Path | Mapping[str, Any]) -> str | Path | Mapping[str, Any]:
+    """The file or folder that holds the data. Arrays, the digits and TFDS names have none and pass through."""
+    if isinstance(source, Mapping) or source == "digits" or (isinstance(source, str) and source.startswith("tfds:")):
+        return source
     if isinstance(source, str) and source in download.ARCHIVES:
-        return cifar.read_cifar(download.fetch(source))
-    if isinstance(source, str) and source.startswith("tfds:"):
-        from exgrad_jax.data.tfds import read_tfds
-
-        return read_tfds(source.removeprefix("tfds:"), side)
+        return download.fetch(source)
     path = Path(source).expanduser()
     if not source or not path.exists():
         raise FileNotFoundError(f"--data={source} does not exist. Give digits, cifar10, cifar100, tfds:NAME or a path.")
-    if path.is_dir() and not any((path / name).is_dir() for name in PART_NAMES):
-        path = cifar.find_cifar(path) or _find_npz(path) or path
-    if path.is_file():
-        return arrays.read_npz(path) if path.suffix.lower() == ".npz" else cifar.read_cifar(path)
-    if cifar.is_unpacked(path):
-        return cifar.read_cifar(path)
-    from exgrad_jax.data.folders import read_folders
+    if path.is_file() or cifar.is_unpacked(path) or any((path / name).is_dir() for name in PART_NAMES):
+        return path
+    return cifar.find_cifar(path) or _find_npz(path) or path
 
-    return read_folders(path, side, class_list, class_count)
+
+def _read(source: str | Path | Mapping[str, Any], side: int) -> Source:
+    if isinstance(source, Mapping):
+        return arrays.read_arrays(source)
+    if isinstance(source, Path):
+        return arrays.read_npz(source) if source.suffix.lower() == ".npz" else cifar.read_cifar(source)
+    if source == "digits":
+        return arrays.read_digits()
+    from exgrad_jax.data.tfds import read_tfds
+
+    return read_tfds(source.removeprefix("tfds:"), side)
 
 
 def _find_npz(folder: Path) -> Path | None:

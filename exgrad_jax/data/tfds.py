@@ -1,6 +1,7 @@
 """Data sets that TensorFlow Datasets has prepared as array_record. It needs no TensorFlow and downloads nothing."""
 
 import dataclasses
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,11 @@ def read_tfds(name: str, side: int) -> Source:
     if len(set(classes)) < len(classes):
         classes = tuple(f"{number} {name}" for number, name in enumerate(classes))
     is_cifar = info.name in ("cifar10", "cifar100") and "id" in info.features
-    wanted = tfds.decode.PartialDecoding(
-        {image_key, label_key, *(["id"] if is_cifar else [])}, decoders={image_key: tfds.decode.SkipDecoding()}
-    )
+    undecoded = {image_key: tfds.decode.SkipDecoding()}
     parts = {}
     for split in (split for split in info.splits if split in PART_NAMES):
-        examples = builder.as_data_source(split=split, decoders=wanted)
-        part = _split(f"{title}, split {split}", examples, image_key, label_key, side)
+        examples = builder.as_data_source(split=split, decoders=undecoded)
+        part = _split(f"{title}, split {split}", examples, image_key, label_key, side, is_cifar)
         if len(part):
             parts[PART_NAMES[split]] = part
     if "train" not in parts:
@@ -61,6 +60,7 @@ def read_tfds(name: str, side: int) -> Source:
 
 
 def _builder(name: str) -> Any:
+    home = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     advice = (
         f"Prepare it once, where TensorFlow is installed: tfds build {name} --file_format=array_record. "
         "TFDS_DATA_DIR says where to look."
@@ -69,11 +69,9 @@ def _builder(name: str) -> Any:
         if ((folder := Path(name).expanduser()) / "dataset_info.json").is_file():
             builder = tfds.builder_from_directory(folder)
         else:
-            builder = tfds.core.read_only_builder.builder_from_files(name)
+            builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=home)
     except (tfds.core.registered.DatasetNotFoundError, ValueError) as error:
-        raise OSError(
-            f"tfds:{name} is not prepared in {tfds.core.utils.file_utils.get_default_data_dir()}.\n{advice}"
-        ) from error
+        raise OSError(f"tfds:{name} is not prepared in {home}.\n{advice}") from error
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         raise ValueError(f"{builder.data_dir} is in TFRecord or another format that cannot be read here.\n{advice}")
     return builder
@@ -90,7 +88,7 @@ def _keys(title: str, info: Any) -> tuple[str, str]:
     return image, label
 
 
-def _split(title: str, examples: Any, image_key: str, label_key: str, side: int) -> Split:
+def _split(title: str, examples: Any, image_key: str, label_key: str, side: int, by_id: bool) -> Split:
     """The labelled records. TFDS marks those whose label is withheld with -1."""
     labels, checksums, ids = np.empty(len(examples), np.int32), np.empty(len(examples), np.uint32), []
     try:
@@ -98,10 +96,10 @@ def _split(title: str, examples: Any, image_key: str, label_key: str, side: int)
             indices = list(range(start, min(start + _READ_AT_ONCE, len(examples))))
             for index, example in zip(indices, examples.__getitems__(indices), strict=True):
                 labels[index], checksums[index] = example[label_key], zlib.crc32(example[image_key])
-                ids += [example["id"]] if "id" in example else []
+                ids += [example["id"]] if by_id else []
     except (RuntimeError, IndexError) as error:
         raise ValueError(f"{title} is damaged or cut short ({error}). Prepare it again.") from error
     # Preparation shuffles the records; CIFAR's ids give back the archive's order.
-    order = np.argsort(ids) if ids else np.arange(len(labels))
+    order = np.argsort(ids) if by_id else np.arange(len(labels))
     order = order[labels[order] >= 0]
     return Split(Encoded(_Records(title, examples, image_key, checksums), order, side), labels[order])
