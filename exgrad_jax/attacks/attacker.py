@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Iterator
 
 import jax
@@ -21,6 +22,7 @@ from exgrad_jax.attacks.threat import Threat
 __all__ = ["ATTACKS", "Attacker", "Finished", "check_attack", "square_warning"]
 
 ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
+MOST_LANES = 8  # Each holds a batch in memory, and they take turns at the interpreter.
 
 
 class Attacker:
@@ -51,7 +53,7 @@ class Attacker:
         threat.check_shape(shape)
         # Plain floats, since a threat is a key to compiled programs.
         self.threat = threat = dataclasses.replace(threat, epsilon=float(threat.epsilon), bounds=(0.0, 1.0))
-        self.batch_size = size = min(_checked_batch_size(batch_size, shape), len(self.images))
+        lanes, size = _divide_work(batch_size, len(self.images), shape)
 
         self._classifier = Classifier(logits_fn, jax.ShapeDtypeStruct((size, *shape), np.float32))
         self.classes = self._classifier.classes
@@ -66,7 +68,7 @@ class Attacker:
         aims = (untargeted, targets, targets, untargeted)
         keys = jax.random.split(jax.random.key(seed, impl="threefry2x32"), len(ATTACKS))
         self._pools = {
-            name: Pool(search, self._classifier, self.images, self.labels, aim, key, self.confirm)
+            name: Pool(search, self._classifier, self.images, self.labels, aim, key, self.confirm, lanes)
             for name, search, aim, key in zip(ATTACKS, searches, aims, keys, strict=True)
         }
 
@@ -131,14 +133,19 @@ def check_attack(attack: str) -> None:
         raise ValueError(f"attack={attack!r} is not part of AutoAttack. Choose from {', '.join(ATTACKS)}.")
 
 
-def _checked_batch_size(batch_size: int | None, image_shape: tuple[int, ...]) -> int:
-    if batch_size is None:
-        # A CPU is fastest while a batch fits its cache; an accelerator needs enough work to hide each launch.
-        pixels, least, most = (2**14, 2, 64) if jax.default_backend() == "cpu" else (2**18, 32, 1024)
-        return min(max(pixels // math.prod(image_shape[:2]), least), most)
-    if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+def _divide_work(batch_size: int | None, count: int, image_shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many batches run side by side, and their size. Together they hold `batch_size` images at most."""
+    if batch_size is not None and (not isinstance(batch_size, numbers.Integral) or batch_size < 1):
         raise ValueError(f"batch_size={batch_size!r} must be a whole number, 1 or more. None picks one for the device.")
-    return int(batch_size)
+    # A core is fastest while its batch fits the cache; an accelerator needs enough work to hide each launch.
+    on_cpu = jax.default_backend() == "cpu"
+    pixels, least, most = (2**15, 2, 64) if on_cpu else (2**18, 32, 1024)
+    ideal = min(max(pixels // math.prod(image_shape[:2]), least), most)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    lanes = min(cores, MOST_LANES) if on_cpu else 1
+    total = min(int(batch_size or lanes * ideal), count)
+    lanes = min(lanes, max(total // ideal, 1))
+    return lanes, total // lanes
 
 
 def _ranked_targets(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ def autoattack(
         labels: `[N]` class numbers.
         epsilon: the radius in pixel units; on CIFAR usually `8 / 255` for "linf" and 0.5 for "l2".
         norm: "linf" or "l2".
-        batch_size: images in one pass; None picks it for the device and the image size.
+        batch_size: images under attack at once; None picks it for the device and the image size.
         seed: of the random starts and of Square.
         attacks: those to run, always in the standard order.
     """

@@ -52,28 +52,25 @@ class Classifier:
         precision = jax.default_matmul_precision.value or "tensorfloat32"
         exact, exact_weights, self.classes = _trace(logits_fn, batch, "highest")
         fast, weights, _ = _trace(logits_fn, batch, precision)
-        self._exact = functools.partial(jax.jit(exact), exact_weights)
-        self._forward = functools.partial(jax.jit(fast), weights)
+        self._exact = functools.partial(jax.jit(functools.partial(_forward, exact)), exact_weights)
+        self._forward = functools.partial(jax.jit(functools.partial(_forward, fast)), weights)
         self._backward = functools.partial(jax.jit(functools.partial(_backward, fast, precision)), weights)
 
     def logits(self, images: np.ndarray, *, exact: bool = True) -> np.ndarray:
         """The logits of any number of images, at the highest precision or at that of the attacks."""
-        forward = self._exact if exact else self._forward
+        forward, unused_labels = self._exact if exact else self._forward, np.zeros(self.batch_size, np.int32)
         batches = np.split(images, range(self.batch_size, len(images), self.batch_size))
-        logits = [forward(np.resize(batch, (self.batch_size, *images.shape[1:]))) for batch in batches]
-        return np.concatenate(logits)[: len(images)]
+        full = (np.resize(batch, (self.batch_size, *images.shape[1:])) for batch in batches)
+        return np.concatenate([np.asarray(forward(batch, unused_labels)[0]) for batch in full])[: len(images)]
 
-    def evaluate(
-        self, images: jax.Array, labels: jax.Array, targets: jax.Array, loss: Loss | None
-    ) -> tuple[jax.Array, Slope | None]:
-        """One pass of an attack on a full batch: the logits and, if there is a `loss`, its slope."""
+    def evaluate(self, images: jax.Array, labels: jax.Array, targets: jax.Array, loss: Loss | None) -> Reading:
+        """One pass of an attack on a full batch, with a slope if there is a `loss`."""
         if loss is None:
-            return self._forward(images), None
+            return self._forward(images, labels)[1]
         return self._backward(images, labels, targets, int(loss))
 
 
-def read(logits: jax.Array, slope: Slope | None, labels: jax.Array) -> Reading:
-    """Judges the result of `Classifier.evaluate`."""
+def _read(logits: jax.Array, labels: jax.Array, slope: Slope | None = None) -> Reading:
     others = jnp.where(jax.nn.one_hot(labels, logits.shape[1], dtype=bool), -jnp.inf, logits)
     margin = _pick(logits, labels) - others.max(axis=1)
     finite = jnp.isfinite(logits).all(axis=1)
@@ -104,6 +101,11 @@ def _trace(logits_fn: LogitsFn, batch: jax.ShapeDtypeStruct, precision: str) -> 
     return apply, jax.device_put(jax.device_get(list(program.consts))), shape[1]
 
 
+def _forward(apply: Callable, weights: list[Any], images: jax.Array, labels: jax.Array) -> tuple[jax.Array, Reading]:
+    logits = apply(weights, images)
+    return logits, _read(logits, labels)
+
+
 def _backward(
     apply: Callable,
     precision: str,
@@ -112,7 +114,7 @@ def _backward(
     labels: jax.Array,
     targets: jax.Array,
     loss: jax.Array,
-) -> tuple[jax.Array, Slope]:
+) -> Reading:
     def loss_and_cotangent(kind: Loss) -> tuple[jax.Array, jax.Array]:
         values, pull = jax.vjp(lambda z: _loss(kind, z, labels, targets), logits)
         return values, pull(jnp.ones_like(values))[0]
@@ -123,10 +125,14 @@ def _backward(
         values, cotangent = (jnp.stack(each)[loss] for each in zip(*map(loss_and_cotangent, Loss), strict=True))
         (gradient,) = pull_back(cotangent)
     repaired = ~jnp.isfinite(gradient.reshape(len(images), -1)).all(axis=1)
-    return logits, Slope(values, jnp.where(jnp.isnan(gradient), 0, gradient.clip(-STEEPEST, STEEPEST)), repaired)
+    gradient = jnp.where(jnp.isnan(gradient), 0, gradient.clip(-STEEPEST, STEEPEST))
+    return _read(logits, labels, Slope(values, gradient, repaired))
 
 
 def _loss(kind: Loss, logits: jax.Array, labels: jax.Array, targets: jax.Array) -> jax.Array:
+    # Besides keeping the loss finite, this stops XLA from fusing the model's last product into a subtraction below.
+    # The largest logit minus itself would then not be zero, and a confident model would get a gradient of noise.
+    logits = jnp.where(jnp.isfinite(logits), logits, 0)
     if kind == Loss.CROSS_ENTROPY:
         return -_pick(jax.nn.log_softmax(logits), labels)
     difference = _pick(logits, targets) - _pick(logits, labels)

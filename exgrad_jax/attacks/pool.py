@@ -7,14 +7,16 @@ work. Every run is looked at after the same passes of its own, so its result doe
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.attacks.classifier import Classifier, Slope, read
+from exgrad_jax.attacks.classifier import Classifier, Reading
 from exgrad_jax.attacks.search import Job, Search, choose
 
 
@@ -60,12 +62,13 @@ class Pool:
     targets: np.ndarray
     key: jax.Array
     confirm: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    lanes: int = 1  # batches in flight, a thread each: cores share out batches much better than they share one
     flat: set[int] = dataclasses.field(default_factory=set)  # images with these findings so far
     repaired: set[int] = dataclasses.field(default_factory=set)
 
     def run(self, indices: np.ndarray) -> Iterator[Finished]:
         """Attacks `indices`, and yields each once: when every target has failed, or all before one that broke it."""
-        size, ranks = self.classifier.batch_size, self.targets.shape[1]
+        size, ranks = self.lanes * self.classifier.batch_size, self.targets.shape[1]
         # Batch by batch, so that images finish steadily; in a batch target by target, since the first breaks the most.
         groups = np.split(indices, range(size, len(indices), size))
         queue = collections.deque(Run(i, rank) for group in groups for rank in range(ranks) for i in group.tolist())
@@ -105,30 +108,47 @@ class Pool:
 
     def _stride(self, table: Any, runs: list[Run]) -> tuple[Any, dict[Run, np.ndarray]]:
         """Advances `runs`. Gives the new table of states, and the confirmed successes; the others simply go on."""
-        size, search = self.classifier.batch_size, self.search
-        fields = np.array([(run.index, run.rank, run.row, run.count) for run in runs], np.int32)
-        indices, ranks, rows, counts = np.resize(fields, (size, 4)).T  # Spare places repeat the runs,
-        rows[len(runs) :], counts[len(runs) :] = 2 * size, 0  # from the start, in a row of their own.
-
-        job = _job(self.images[indices], self.labels[indices], self.targets[indices, ranks], self.key, ranks, indices)
+        size, workers = self.classifier.batch_size, self.lanes
+        lanes = [runs[first : first + size] for first in range(0, len(runs), size)]
         if table is None:
-            like = jax.eval_shape(search.start, job)
-            table = jax.device_put(jax.tree.map(lambda a: np.zeros((2 * size + 1, *a.shape[1:]), a.dtype), like))
-        batch = resume(search, job, table, rows, counts)
-        for loss in search.losses * (search.stride // len(search.losses)):
-            logits, slope = self.classifier.evaluate(batch.state.point, job.label, job.target, loss)
-            batch = advance(search, job, batch, logits, slope)
-        table = _store(table, rows, batch.state)
+            like = jax.eval_shape(self.search.start, self._load(lanes[0])[0])
+            rows = 2 * self.lanes * size + 1
+            table = jax.device_put(jax.tree.map(lambda a: np.zeros((rows, *a.shape[1:]), a.dtype), like))
+            workers = 1  # Otherwise every thread would compile the same programs.
+        with ThreadPoolExecutor(workers) as threads:
+            results = list((threads.map if self.lanes > 1 else map)(functools.partial(self._advance, table), lanes))
 
-        points, *notes = batch.findings
-        margin, flat, repaired = (note[: len(runs)] for note in jax.device_get(notes))
-        self.flat.update(indices[np.flatnonzero(flat)].tolist())
-        self.repaired.update(indices[np.flatnonzero(repaired)].tolist())
-        hits = np.flatnonzero(margin < np.inf)
-        if not len(hits):
+        candidates: dict[Run, np.ndarray] = {}
+        for lane, (places, state, (points, *notes)) in zip(lanes, results, strict=True):
+            table = _store(table, places, state)
+            for place, (run, margin, flat, repaired) in enumerate(zip(lane, *jax.device_get(notes), strict=False)):
+                if margin < np.inf:
+                    candidates[run] = np.asarray(points)[place].copy()
+                if flat:
+                    self.flat.add(run.index)
+                if repaired:
+                    self.repaired.add(run.index)
+        if not candidates:
             return table, {}
-        found = np.asarray(points)[hits]
-        return table, {runs[hits[i]]: found[i] for i in np.flatnonzero(self.confirm(indices[hits], found))}
+        confirmed = self.confirm(np.array([run.index for run in candidates]), np.stack(list(candidates.values())))
+        return table, dict(itertools.compress(candidates.items(), confirmed))
+
+    def _advance(self, table: Any, runs: list[Run]) -> tuple[np.ndarray, Any, Findings]:
+        """One stride of one batch: its rows of the table, its state and its findings."""
+        job, rows, counts = self._load(runs)
+        batch, losses = resume(self.search, job, table, rows, counts), self.search.losses
+        for loss in losses * (self.search.stride // len(losses)):
+            reading = self.classifier.evaluate(batch.state.point, job.label, job.target, loss)
+            batch = advance(self.search, job, batch, reading)
+        return rows, batch.state, jax.block_until_ready(batch.findings)
+
+    def _load(self, runs: list[Run]) -> tuple[Job, np.ndarray, np.ndarray]:
+        """A full batch with its rows and counts. Spare places repeat `runs` from the start, in the table's last row."""
+        fields = np.array([(run.index, run.rank, run.row, run.count) for run in runs], np.int32)
+        indices, ranks, rows, counts = np.resize(fields, (self.classifier.batch_size, 4)).T
+        rows[len(runs) :], counts[len(runs) :] = -1, 0
+        job = _job(self.images[indices], self.labels[indices], self.targets[indices, ranks], self.key, ranks, indices)
+        return job, rows, counts
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -140,14 +160,13 @@ def resume(search: Search, job: Job, table: Any, rows: jax.Array, counts: jax.Ar
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def advance(search: Search, job: Job, batch: Batch, logits: jax.Array, slope: Slope | None) -> Batch:
+def advance(search: Search, job: Job, batch: Batch, reading: Reading) -> Batch:
     """Takes note of a pass through the model, and lets the search move on."""
     state, count, (point, margin, flat, repaired) = batch
-    reading = read(logits, slope, job.label)
     in_budget = count < search.passes
     clearer = in_budget & search.succeeds(job, state.point, reading) & (reading.margin < margin)
     point, margin = choose(clearer, (state.point, reading.margin), (point, margin))
-    if slope is not None:
+    if (slope := reading.slope) is not None:
         flat |= (count == 0) & (slope.gradient.reshape(len(count), -1) == 0).all(axis=1)
         repaired |= in_budget & slope.repaired
     return Batch(search.update(job, state, reading, count), count + 1, Findings(point, margin, flat, repaired))

@@ -143,7 +143,8 @@ def _by_channel(values: jax.Array, images: jax.Array) -> jax.Array:
 def _draw(job: Job, number: jax.Array | int, *shape: int) -> jax.Array:
     """The uniform numbers `[batch, *shape]` of proposal `number`. The start takes those after the last proposal."""
     keys = jax.vmap(jax.random.fold_in)(job.key, jnp.broadcast_to(number, job.key.shape))
-    return jax.vmap(lambda key: jax.random.uniform(key, shape, job.image.dtype))(keys)
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (math.prod(shape),), job.image.dtype))(keys)
+    return draws.reshape(-1, *shape)
 
 
 def _signs(draws: jax.Array) -> jax.Array:
