@@ -1,0 +1,19 @@
+import jax
+import pytest
+
+from exgrad_jax.attacks.square import Square
+
+
+@pytest.fixture
+def quick_compilation():
+    """On toy models, compiling the attacks takes longer than running them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def short_square(monkeypatch):
+    """The budget is compiled in, so a test that shortens it needs an epsilon which no other test uses."""
+    monkeypatch.setattr(Square, "passes", 3 * Square.stride)
