@@ -1,0 +1,38 @@
+"""`exgrad report`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from exgrad_jax.commands import shell
+from exgrad_jax.training.console import Screen
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Writes a page, figures and tables for some runs, with the mean and sample deviation over their seeds."""
+
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    """Run folders, or folders that hold them."""
+    out: str = "report"
+    """The folder to write to."""
+
+
+@shell.plain_errors()
+def main(arguments: list[str]) -> None:
+    flags = shell.parse(Flags, arguments, "exgrad report")
+    if not flags.runs:
+        raise ValueError("Name a run folder, or a folder of them: exgrad report runs --out=report")
+    report(flags.runs, Path(flags.out).expanduser())
+
+
+def report(runs: Sequence[str | os.PathLike[str]], out: Path) -> None:
+    from exgrad_jax.reporting.page import write_report
+
+    screen = Screen()
+    for note in write_report(runs, out):
+        screen.warn(note)
+    screen.say(f"The report is {out / 'index.html'}, with its tables and figures beside it.")

@@ -1,0 +1,130 @@
+"""The numbers of the tables, before any format."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+from exgrad_jax.reporting import published
+from exgrad_jax.reporting.blocks import Block, Group
+from exgrad_jax.reporting.runs import Finished
+from exgrad_jax.training.console import COLUMNS
+from exgrad_jax.training.verdicts import HEADLINE
+
+_COEFFICIENTS = {
+    "beta_clean": "beta_clean",
+    "p_clean": "p_clean",
+    "p_clean_below_zero": "p_clean below 0, %",
+    "norm_ratio": "norm ratio",
+}
+_UNPUBLISHED = "The paper does not publish its 100 ImageNet classes, so its figures are on other images."
+_UNNAMED = "These models were passed from Python, so their run folders cannot show that they are one architecture."
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Every cell has one value for each of `runs`, all on the same images."""
+
+    label: str
+    runs: list[Finished]
+    images: int  # tested, or for the coefficients trained on
+    cells: dict[str, list[float]]
+    paper: dict[str, float]
+    warnings: list[list[str]]  # of each run
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        for warning in dict.fromkeys(warning for own in self.warnings for warning in own):
+            seeds = [str(run.seed) for run, own in zip(self.runs, self.warnings, strict=True) if warning in own]
+            notes.append(warning if len(seeds) == len(self.runs) else f"Seed {', '.join(seeds)}: {warning}")
+        if len(self.runs) > 1 and self.runs[0].record["model"] == "python:object":
+            notes.append(_UNNAMED)
+        return notes + ([_UNPUBLISHED] if self.paper and published.place(self.runs[0])[0] == "imagenet100" else [])
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str
+    title: str
+    caption: str
+    columns: dict[str, str]
+    decimals: int
+    images: str  # the heading of that column
+    sections: list[tuple[Block, list[Row]]]
+
+
+def spread(values: list[float]) -> tuple[float, float | None]:
+    """The mean and the sample deviation, which one seed does not have."""
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def make_tables(blocks: list[Block]) -> list[Table]:
+    accuracy = Table(
+        "accuracy",
+        "Test accuracy",
+        "In %: mean and sample deviation over the seeds. A row uses one set of test images and the same seeds "
+        "throughout; a setting has further rows where other attacks, images or seeds were measured. A dash was not "
+        "measured. PGD alone overstates robustness.",
+        {name: COLUMNS[name] for name in HEADLINE},
+        2,
+        "test images",
+        [(block, [row for group in block.groups for row in accuracy_rows(group)]) for block in blocks],
+    )
+    mixed = [(block, [_coefficient_row(group) for group in block.groups if mixes(group)]) for block in blocks]
+    coefficients = Table(
+        "coefficients",
+        "Coefficients",
+        "Means over the training steps: of the last quarter of the epochs for beta_clean, p_clean and the share of "
+        "batches where it is negative; of the whole run for the ratio of the update's norm to AWP's.",
+        _COEFFICIENTS,
+        3,
+        "training images",
+        [(block, rows) for block, rows in mixed if rows],
+    )
+    return [table for table in (accuracy, coefficients) if table.sections]
+
+
+def mixes(group: Group) -> bool:
+    return group.record["method"].endswith("exgrad")
+
+
+def accuracy_rows(group: Group) -> list[Row]:
+    """The row with the most attacks, then each other that has more images, seeds or another attack."""
+    rows = []
+    for images in {images for run in group.runs for images in run.evaluations}:
+        entries = {run: run.evaluations[images] for run in group.runs if images in run.evaluations}
+        known = {run: {name for name in HEADLINE if entry[name] is not None} for run, entry in entries.items()}
+        # What all the seeds share is wanted too, even if each has something more.
+        for names in {*map(frozenset, known.values()), frozenset(set.intersection(*known.values()))}:
+            runs = [run for run in entries if known[run] >= names]
+            cells = {name: [entries[run][name] for run in runs] for name in HEADLINE if name in names}
+            warnings = [_warnings(entries[run]) for run in runs]
+            rows.append(Row(group.label, runs, images, cells, published.accuracy(runs[0], images), warnings))
+    rows = [row for row in rows if not any(other is not row and _covers(other, row) for other in rows)]
+    return sorted(rows, key=_strength, reverse=True)
+
+
+def _covers(a: Row, b: Row) -> bool:
+    return a.images >= b.images and set(a.runs) >= set(b.runs) and a.cells.keys() >= b.cells.keys()
+
+
+def _strength(row: Row) -> tuple[Any, ...]:
+    return len(row.cells), [name in row.cells for name in reversed(HEADLINE)], len(row.runs), row.images
+
+
+def _warnings(entry: dict[str, Any]) -> list[str]:
+    warnings = list(entry["warnings"])
+    if not entry["standard"] and not any("not standard" in warning for warning in warnings):
+        warnings.append("This is not standard AutoAttack: there are too few classes for the DLR loss.")
+    return warnings
+
+
+def _coefficient_row(group: Group) -> Row:
+    cells = {}
+    for name in _COEFFICIENTS:
+        first = 0 if name == "norm_ratio" else 3 * group.record["epochs"] // 4
+        values = [[line[name] for line in run.history[first:]] for run in group.runs]
+        if not any(None in own for own in values):
+            cells[name] = [statistics.fmean(own) * (100 if name.endswith("below_zero") else 1) for own in values]
+    images, paper = group.record["dataset"]["images"]["train"], published.coefficients(group.runs[0])
+    return Row(group.label, group.runs, images, cells, paper, [[] for _ in group.runs])

@@ -1,0 +1,56 @@
+"""Run folders with chosen numbers, written without training."""
+
+import csv
+
+import numpy as np
+
+from exgrad_jax.training.config import Config
+from exgrad_jax.training.run import FORMAT_VERSION, Run
+from exgrad_jax.training.verdicts import ALONE, HEADLINE, add_evaluation
+
+FIVE = (80.0, 50.0, 49.0, 47.0, 46.0)
+CIFAR = {"name": "cifar10", "image_shape": [32, 32, 3], "images": {"train": 49_000, "val": 1000, "test": 10_000}}
+RECIPE = {"model": "wrn-28-4", "epochs": 200, "augment": "crop,flip", "precision": "mixed"}
+
+
+def write_run(path, figures=None, *, dataset=None, classes=tuple("abcdefghij"), finished=True, curve=None, **settings):
+    """`figures` maps a number of test images to the first so many of the five accuracies."""
+    config = Config(**{"epochs": 4, "epsilon": 8 / 255, "precision": "float32"} | settings)
+    data = {"name": "toy", "image_shape": [4, 4, 3], "images": {"train": 500, "val": 50, "test": 100}}
+    data["fingerprint"] = {"train": "a" * 16, "val": "b" * 16, "test": "c" * 16}
+    run = Run(path)
+    about = {"format_version": FORMAT_VERSION, "classes": list(classes), "device": "1 x cpu"}
+    run.write_json("config.json", config.settings() | about | {"dataset": data | (dataset or {})})
+    run.write_metrics([_line(config, epoch) | (curve(epoch) if curve else {}) for epoch in range(1, config.epochs + 1)])
+    for images, values in (figures or {100: FIVE}).items() if finished else ():
+        evaluated(run, images, values)
+    return run
+
+
+def evaluated(run, images, values, own=True, **changes):
+    record = run.record()
+    setting = {"checkpoint": "epoch-0003", "weights": "w", "data": record["dataset"]["fingerprint"]["test"], "seed": 0}
+    setting |= {"norm": record["norm"], "epsilon": record["epsilon"]}
+    entry = dict.fromkeys((*ALONE, "autoattack")) | dict(zip(HEADLINE, values, strict=False))
+    entry |= setting | {"images": images, "standard": True, "warnings": []} | changes
+    add_evaluation(run, entry, setting | {"chosen_by": record["select"]} if own else None, finished=True)
+
+
+def write_examples(run):
+    clean = np.random.default_rng(0).uniform(0.2, 0.8, (3, 4, 4, 3)).astype(np.float32)
+    (run.path / "evaluations").mkdir()
+    arrays = {"labels": [0, 1, 2], "predicted": [0, 2, 1], "broken_by": ["", "apgd_ce", "clean"]}
+    np.savez(run.path / "evaluations/examples.npz", clean=clean, adversarial=clean + np.float32(4 / 255), **arrays)
+
+
+def read_csv(path, kind):
+    with path.open(encoding="utf-8", newline="") as file:
+        return [line for line in csv.DictReader(file) if line["kind"] == kind]
+
+
+def _line(config, epoch):
+    line = {"epoch": epoch, "val_clean": 60.0, "val_pgd": 30.0, "norm_ratio": 1.0}
+    line |= {"test_clean": 70.0, "test_pgd": 40.0} if config.settings()["test_curves"] else {}
+    for name in ("beta_clean", "p_clean"):
+        line |= {name: 0.0, f"{name}_min": -1.0, f"{name}_max": 1.0, f"{name}_below_zero": 0.5}
+    return line
