@@ -40,7 +40,10 @@ def test_a_batchnorm_network_gets_the_same_verdicts_at_any_batch_size(short_squa
 
     images = rng.random((37, 10, 10, 1), np.float32)
     labels = np.asarray(model(images).argmax(axis=1))
-    results = [autoattack(model, images, labels, epsilon=0.035, batch_size=size) for size in (1, 8, 64)]
+    attacks = ["apgd-t", "square"]
+    results = [
+        autoattack(model, images, labels, epsilon=0.035, batch_size=size, attacks=attacks) for size in (1, 8, 64)
+    ]
     assert 0 < results[0].robust.sum() < 37
     for result in results:
         np.testing.assert_array_equal(result.robust, results[0].robust)

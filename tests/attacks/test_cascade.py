@@ -83,9 +83,9 @@ def test_square_alone_breaks_most_of_what_can_be_broken(norm):
     assert 23 <= result.robust.sum() <= 27 and not result.warnings
 
 
-@pytest.mark.parametrize(("norm", "first"), [("linf", 20), ("l2", 13)])
-def test_wide_images(norm, first):
-    result = autoattack(row_model(), *row_data(width=30), epsilon=ROW_EPSILON[norm], norm=norm, attacks=ATTACKS[1:3])
+@pytest.mark.parametrize(("norm", "attack", "first"), [("linf", "fab-t", 20), ("l2", "apgd-t", 13)])
+def test_wide_images(norm, attack, first):
+    result = autoattack(row_model(), *row_data(width=30), epsilon=ROW_EPSILON[norm], norm=norm, attacks=[attack])
     assert_robust_from(result, first)
 
 

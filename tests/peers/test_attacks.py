@@ -36,6 +36,15 @@ class TorchNetwork(torch.nn.Module):
 LABELS, TARGETS = np.argsort(-np.tanh((IMAGES.reshape(32, -1) - 0.5) @ FIRST) @ SECOND).T[[0, 2]]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, PyTorch's threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def float64():
     torch.set_default_dtype(torch.float64)
