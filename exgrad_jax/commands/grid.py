@@ -15,10 +15,11 @@ _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields
 _COMMA_IN_VALUE = ("data", "class_list", "augment", "drops", "distributed")
 
 
-def read_axes(arguments: list[str]) -> tuple[Axes, list[str]]:
+def read_axes(arguments: list[str], prog: str | None = None) -> tuple[Axes, list[str]]:
     """The values given for each field of `Config` but `out`, and the arguments that are left."""
     given: dict[str, list[str]] = {}
-    words = rest = []  # type: ignore[var-annotated]
+    rest: list[str] = []
+    words = rest  # where the next value goes
     for word in arguments:
         if not word.startswith("--") and word != "-h":
             words.append(word)
@@ -35,7 +36,7 @@ def read_axes(arguments: list[str]) -> tuple[Axes, list[str]]:
             words = rest
             rest.append(word)
     # In the order of the fields, so that the order of the flags does not change which run an index names.
-    return {name: _values(name, given[name]) for name in _TYPES if name in given}, rest
+    return {name: _values(name, given[name], prog) for name in _TYPES if name in given}, rest
 
 
 def combinations(preset: Config, axes: Axes) -> list[Config]:
@@ -61,7 +62,7 @@ def run_key(config: Config) -> str:
     return json.dumps(config.settings() | dict.fromkeys(ignored))
 
 
-def _values(name: str, words: list[str]) -> tuple[Any, ...]:
+def _values(name: str, words: list[str], prog: str | None) -> tuple[Any, ...]:
     kind = _TYPES[name]
     if name == "drops":  # a list by itself: 0.5 0.75 is one schedule, as in `exgrad train`, and 0.5,0.75 0.9 are two
         lists = [word.split(",") for word in words] if any("," in word for word in words) else [words]
@@ -72,5 +73,5 @@ def _values(name: str, words: list[str]) -> tuple[Any, ...]:
         words = [word.capitalize() for word in words] or ["True"]
     if not words:
         raise ValueError(f"{flag(name)} needs one value or more.")
-    several = dataclasses.make_dataclass("Values", [(name, tuple[kind, ...])])  # type: ignore[valid-type]
-    return getattr(shell.parse(several, [flag(name), *words], None), name)
+    several = dataclasses.make_dataclass("Values", [(name, tuple[kind, ...], ())])  # type: ignore[valid-type]
+    return getattr(shell.parse(several, [flag(name), *words], prog), name)

@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
 
 
 def parse(kind: type[F], arguments: list[str], prog: str | None) -> tuple[F, grid.Axes]:
-    axes, rest = grid.read_axes(arguments)
+    axes, rest = grid.read_axes(arguments, prog)
     return shell.parse(kind, rest, prog), axes
 
 

@@ -55,7 +55,7 @@ class Block:
 
     @property
     def heading(self) -> str:
-        return f"{self.title}. {self.recipe}. Checkpoint chosen by {self.chosen_by}."
+        return f"{self.title}. {self.recipe}.\nCheckpoint chosen by {self.chosen_by}."
 
 
 def arrange(settings: list[list[Finished]]) -> list[Block]:

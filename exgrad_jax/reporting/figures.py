@@ -86,7 +86,7 @@ def by_radius(block: Block) -> Iterator[Figure]:
                 style = {"color": f"C{number}", "marker": "osD^v<>PXh"[number], "elinewidth": 0.8, "alpha": 0.85}
                 drawn = panel.errorbar(x[:, 0], y[:, 0], *np.nan_to_num([y[:, 1], x[:, 1]]), **style)
                 legend[f"{label} ({_counts(seeds, row.images)})"] = drawn
-                radii = collections.defaultdict(list)  # of each point, since small test sets give ties
+                radii: dict[Any, list[str]] = collections.defaultdict(list)  # small test sets give ties
                 for (radius, _), *point in zip(points, x[:, 0], y[:, 0], strict=True):
                     radii[tuple(point)] += [f"{radius:g}"] if len(line) > 1 and radius else []
                 for place, words in radii.items():
@@ -145,7 +145,7 @@ def _read_examples(path: Path) -> list[np.ndarray]:
 def _figure(block: Block, about: str, rows: int, columns: int, height: float) -> tuple[Figure, np.ndarray]:
     """With the block's heading, which must stay with a picture that is passed on alone."""
     figure = Figure(figsize=(9, height), layout="constrained")
-    figure.suptitle("\n".join(textwrap.fill(text, 125) for text in (about, block.heading)), size=9)
+    figure.suptitle("\n".join(textwrap.fill(text, 125) for text in (about, *block.heading.splitlines())), size=9)
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 

@@ -34,11 +34,13 @@ def lay_out(table: Table, left_out: list[str]) -> Layout:
 
     def lines(row: Row) -> Iterator[tuple[list[str], list[Finished]]]:
         marks = "".join(f" [{notes.index(note) + 1}]" for note in row.notes)
-        cells = [_cell(row.cells.get(name), table.decimals) for name in table.columns]
+        cells = [_cell(row.cells.get(name), table.decimals[name]) for name in table.columns]
         yield [row.label + marks, str(len(row.runs)), f"{row.images:,}", *cells], row.runs
         if row.paper:
-            cells = [_cell([row.paper[name]] if name in row.paper else None, table.decimals) for name in table.columns]
-            yield [f"{row.label}: {published.LABEL}", "3", "", *cells], []
+            cells = [
+                _cell([row.paper[name]] if name in row.paper else None, table.decimals[name]) for name in table.columns
+            ]
+            yield [published.LABEL, "3", "", *cells], []
 
     sections = [(block.heading, [line for row in rows for line in lines(row)]) for block, rows in table.sections]
     numbered = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]

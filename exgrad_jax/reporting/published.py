@@ -8,7 +8,7 @@ from exgrad_jax.reporting.runs import Finished
 from exgrad_jax.training.config import INCIDENTAL, Config
 from exgrad_jax.training.verdicts import HEADLINE
 
-LABEL = "the paper's (checkpoint chosen on the test set)"
+LABEL = "the paper's, chosen on the test set"
 
 _CIFAR = Config(model="wrn-28-4", epochs=200, augment="crop,flip", epsilon=8 / 255)
 _RECIPES = {
@@ -31,7 +31,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "fixed": {"beta_clean": -0.326, "beta_adv": 0.601, "beta_awp": 0.725},
 }
 # In %, in the order of HEADLINE.
-_ACCURACY = {
+_ACCURACY: dict[str, dict[str, tuple[float, ...]]] = {
     "cifar10": {
         "PGD-AT": (83.00, 53.41, 52.69, 49.15, 49.12),
         "TRADES 3": (84.94, 50.23, 49.40, 47.50, 47.51),
@@ -76,8 +76,8 @@ _ACCURACY = {
 }
 _COEFFICIENTS = {"R 0.8": (0.732, 0.0, 0.943), "R 1.0": (0.270, 0.92, 1.083), "R 1.2": (0.145, 22.28, 1.217)}
 # The sizes and classes are judged by the images that they gave.
-_FREE = (*INCIDENTAL, "seed", "select", "test_curves", "train_size", "val_size", "test_size")
-_FREE += ("image_size", "class_count")
+_OF_DATA = ("train_size", "val_size", "test_size", "image_size", "class_count")
+_FREE = (*INCIDENTAL, *_OF_DATA, "seed", "select", "test_curves")
 
 
 def accuracy(run: Finished, images: int) -> dict[str, float]:

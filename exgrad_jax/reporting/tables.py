@@ -48,7 +48,7 @@ class Table:
     title: str
     caption: str
     columns: dict[str, str]
-    decimals: int
+    decimals: dict[str, int]
     images: str  # the heading of that column
     sections: list[tuple[Block, list[Row]]]
 
@@ -66,7 +66,7 @@ def make_tables(blocks: list[Block]) -> list[Table]:
         "throughout; a setting has further rows where other attacks, images or seeds were measured. A dash was not "
         "measured. PGD alone overstates robustness.",
         {name: COLUMNS[name] for name in HEADLINE},
-        2,
+        dict.fromkeys(HEADLINE, 2),
         "test images",
         [(block, [row for group in block.groups for row in accuracy_rows(group)]) for block in blocks],
     )
@@ -77,7 +77,7 @@ def make_tables(blocks: list[Block]) -> list[Table]:
         "Means over the training steps: of the last quarter of the epochs for beta_clean, p_clean and the share of "
         "batches where it is negative; of the whole run for the ratio of the update's norm to AWP's.",
         _COEFFICIENTS,
-        3,
+        dict.fromkeys(_COEFFICIENTS, 3) | {"p_clean_below_zero": 2},
         "training images",
         [(block, rows) for block, rows in mixed if rows],
     )

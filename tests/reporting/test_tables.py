@@ -111,7 +111,7 @@ def test_coefficients_are_means_of_the_last_quarter(tmp_path):
         return {"p_clean": float(epoch), "p_clean_below_zero": epoch / 100, "norm_ratio": float(epoch)}
 
     write_run(tmp_path, epochs=8, curve=curve)
-    assert lines(tmp_path, table=1) == [["ExGrad, R=1", "1", "500", "0.000", "7.500", "7.500", "4.500"]]
+    assert lines(tmp_path, table=1) == [["ExGrad, R=1", "1", "500", "0.000", "7.500", "7.50", "4.500"]]
 
 
 @pytest.mark.parametrize(
