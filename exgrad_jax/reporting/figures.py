@@ -60,7 +60,7 @@ def coefficient_curves(block: Block) -> Iterator[Figure]:
 
 
 def by_radius(block: Block) -> Iterator[Figure]:
-    """Each setting's row with the most attacks. A line joins those that differ in the radius alone."""
+    """Each setting's leading row. A line joins those that differ in the radius alone."""
     lines = collections.defaultdict(list)
     for group in block.groups:
         row = accuracy_rows(group)[0]
@@ -113,10 +113,8 @@ def examples(block: Block) -> Iterator[Figure]:
     about = (
         f"{group.label}, seed {run.seed}, at its last evaluation. No pixel moves by more than {largest * 255:.1f}/255."
     )
-    figure, axes = _figure(block, about, 3, _EXAMPLES, 5.6)
-    for panel in axes.flat:
-        panel.axis("off")
-    for panels, index, difference in zip(axes.T, shown, change, strict=False):
+    figure, axes = _figure(block, about, 3, len(shown), 5.6)
+    for panels, index, difference in zip(axes.T, shown, change, strict=True):
         truth, guess = (textwrap.fill(run.record["classes"][which[index]], 18) for which in (labels, predicted))
         attack = {"": "not broken", "clean": "wrong already"} | {n: t for n, t in COLUMNS.items() if n != "clean"}
         titles = f"clean\n{truth}", f"{attack.get(broken_by[index], broken_by[index])}\n{guess}", "change, magnified"
@@ -124,6 +122,7 @@ def examples(block: Block) -> Iterator[Figure]:
         for panel, title, image in zip(panels, titles, images, strict=True):
             panel.imshow((image if image.shape[2] == 3 else image[..., 0]).clip(0, 1), cmap="gray", vmin=0, vmax=1)
             panel.set_title(title)
+            panel.axis("off")
     yield figure
 
 

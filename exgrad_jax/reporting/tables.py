@@ -89,7 +89,7 @@ def mixes(group: Group) -> bool:
 
 
 def accuracy_rows(group: Group) -> list[Row]:
-    """The row with the most attacks, then each other that has more images, seeds or another attack."""
+    """The leading row, which goes beyond PGD if any does, then each that has more images, seeds or attacks."""
     rows = []
     for images in {images for run in group.runs for images in run.evaluations}:
         entries = {run: run.evaluations[images] for run in group.runs if images in run.evaluations}
@@ -109,7 +109,9 @@ def _covers(a: Row, b: Row) -> bool:
 
 
 def _strength(row: Row) -> tuple[Any, ...]:
-    return len(row.cells), [name in row.cells for name in reversed(HEADLINE)], len(row.runs), row.images
+    """Seeds count before attacks: a seed that APGD breaks on every image gets its AutoAttack figure for free."""
+    attacks = [name in row.cells for name in reversed(HEADLINE)]
+    return bool(row.cells.keys() - {"clean", "pgd"}), len(row.runs), len(row.cells), attacks, row.images
 
 
 def _warnings(entry: dict[str, Any]) -> list[str]:

@@ -54,7 +54,7 @@ def test_the_radius_figure_joins_radii_and_takes_both_axes_from_the_same_images(
 def test_examples_start_with_a_broken_image_and_measure_the_change(tmp_path):
     write_examples(write_run(tmp_path))
     (figure,) = figures.examples(block(tmp_path))
-    assert [panel.get_title() for panel in figure.axes[:12:6]] == ["clean\nb", "APGD-CE\nc"]
+    assert [panel.get_title() for panel in figure.axes[:6:3]] == ["clean\nb", "APGD-CE\nc"]
     assert "4.0/255" in figure.get_suptitle()
 
 

@@ -91,6 +91,12 @@ def test_a_row_has_the_same_seeds_in_every_column(tmp_path):
     ]
 
 
+def test_the_one_seed_that_apgd_broke_entirely_does_not_lead(tmp_path):
+    write_run(tmp_path / "a", {10: (50.0, 0.0, 0.0, 0.0, 0.0)})
+    write_run(tmp_path / "b", {10: (50.0, 20.0, 20.0, 20.0)}, seed=1)
+    assert [(cells[1], cells[-2]) for cells in lines(tmp_path)] == [("2", "10.00 ± 14.14"), ("1", "0.00")]
+
+
 @pytest.mark.parametrize("other", [{"epsilon": 0.001}, {"weights": "last"}, {"data": "shifted"}])
 def test_evaluations_of_another_threat_checkpoint_or_test_set_are_not_the_runs(tmp_path, other):
     evaluated(write_run(tmp_path, {50: FIVE[:2]}), 100, (99.0,) * 5, own=False, **other)
