@@ -32,8 +32,8 @@ def nnx_step(
         attack_in_eval_mode: Whether the attack sees running statistics and no dropout.
         **extra_args: Passed to the chain's `update`.
     """
-    graph, params, frozen, statistics = nnx.split(model, optimizer.wrt, nnx.Param, ...)
-    params, frozen, statistics = nnx.as_pure((params, frozen, statistics))
+    graph, *parts = nnx.split(model, optimizer.wrt, nnx.Param, ...)
+    params, frozen, statistics = nnx.as_pure(parts)
 
     def make_loss_fn(evaluating: bool) -> Callable[..., Any]:
         def loss_fn(params: Tree, statistics: Tree, inputs: jax.Array, labels: jax.Array) -> Any:

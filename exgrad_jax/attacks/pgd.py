@@ -82,6 +82,7 @@ class PGD:
             noise = threat.epsilon * per_image(length, inputs) * unit(jax.random.normal(way_key, inputs.shape, dtype))
         return threat.project(inputs + noise, inputs)
 
+    @jax.named_scope("pgd")  # for profiles
     def climb(self, loss_of_inputs: LossOfInputs, inputs: jax.Array, first_point: jax.Array) -> jax.Array:
         """The gradient steps from a given start."""
         threat = self.threat

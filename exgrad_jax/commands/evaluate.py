@@ -39,7 +39,6 @@ class Flags:
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
     flags = dataclasses.asdict(shell.parse(Flags, arguments, "exgrad evaluate"))
-    flags["attacks"] = [name for word in flags["attacks"] for name in word.split(",")]
     shell.cache_compilations()
     from exgrad_jax.training.evaluation import evaluate
 

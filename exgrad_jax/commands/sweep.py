@@ -10,9 +10,7 @@ import tyro
 from exgrad_jax.commands import grid, shell
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.run import Run
-from exgrad_jax.training.verdicts import ALONE
-
-_ATTACKS = (*ALONE, "autoattack")
+from exgrad_jax.training.verdicts import read_attacks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,10 +50,7 @@ def parse(kind: type[F], arguments: list[str], prog: str | None) -> tuple[F, gri
 
 def sweep(configs: list[Config], flags: Flags, finish: Callable[[list[Run]], None] | None = None) -> None:
     """Does what `flags` ask for. After a whole sweep `finish` gets its runs, even if some failed."""
-    columns = [name.lower().replace("-", "_") for word in flags.attacks for name in word.split(",")]
-    if not columns or not set(columns) <= set(_ATTACKS):
-        known = ",".join(_ATTACKS).replace("_", "-")
-        raise ValueError(f"--attacks={','.join(flags.attacks)} must name some of {known}.")
+    columns = read_attacks(flags.attacks)
     if any(config.distributed for config in configs):
         raise ValueError("A sweep does each run on one host. Leave out --distributed, and give each host an --index.")
     shell.cache_compilations()

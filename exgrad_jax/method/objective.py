@@ -36,8 +36,8 @@ class Objective:
         """Runs it on this replica's images, and checks what it returns."""
         stateful = self.statistics is not None
         out = self.loss_fn(params, *([self.statistics] if stateful else []), inputs, self.labels)
-        loss, aux = out if _is_pair(out) else (out, None)
-        logits, statistics = aux if _is_pair(aux) else (aux, None)
+        loss, aux = _pair(out)
+        logits, statistics = _pair(aux)
         if not hasattr(logits, "ndim") or (stateful and statistics is None):
             form = "(loss, (logits, new_model_state))" if stateful else "(loss, logits) or (loss, (logits, anything))"
             raise TypeError(
@@ -91,9 +91,8 @@ class Objective:
                 f"{self.name} returned a model state of shapes {jax.tree.map(jnp.shape, statistics)}, "
                 f"but model_state has {jax.tree.map(jnp.shape, self.statistics)}."
             )
-        return structure.unflatten(
-            n if jnp.result_type(n) == o.dtype else jnp.asarray(n, o.dtype) for o, n in zip(old, new, strict=True)
-        )
+        cast = [n if jnp.result_type(n) == o.dtype else jnp.asarray(n, o.dtype) for o, n in zip(old, new, strict=True)]
+        return jax.tree.unflatten(structure, cast)
 
 
 def class_numbers(labels: jax.Array) -> jax.Array:
@@ -101,5 +100,5 @@ def class_numbers(labels: jax.Array) -> jax.Array:
     return labels.astype(jnp.int32) if labels.ndim == 1 else jnp.argmax(labels, -1).astype(jnp.int32)
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2
+def _pair(value: Any) -> Any:
+    return value if isinstance(value, tuple | list) and len(value) == 2 else (value, None)

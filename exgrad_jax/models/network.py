@@ -124,7 +124,7 @@ def _from_nnx(model: nnx.Module) -> Network:
         streams, structure = jax.tree.flatten(keys)
         if key is not None:
             streams = [jax.random.split(jax.random.fold_in(key, i), old.shape) for i, old in enumerate(streams)]
-        state = (_cast(weights.params, dtype), structure.unflatten(streams), counts, weights.statistics)
+        state = (_cast(weights.params, dtype), jax.tree.unflatten(structure, streams), counts, weights.statistics)
         merged = nnx.merge(graph, *state, copy=True)
         merged.eval() if key is None else merged.train()
         logits = merged(_cast(images, dtype))  # type: ignore[operator]

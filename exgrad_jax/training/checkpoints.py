@@ -1,14 +1,12 @@
 """Orbax checkpoints. Each is whole in itself: arrays under their names, and the metrics up to that moment."""
 
 import concurrent.futures
-import contextlib
 import hashlib
 import itertools
 import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,11 +87,10 @@ class Checkpoints:
 
     def load(self, name: str) -> Checkpoint:
         try:
-            with _orbax() as ocp:
-                stored = ocp.load_checkpointables(self.folder / name)
+            stored = _orbax().restore(self.folder / name)
             arrays = {key: np.asarray(array) for key, array in stored["arrays"].items()}
-            notes = stored["progress"]["notes"]
-            if digest(arrays, notes) != stored["progress"]["digest"]:
+            notes, checksum = (stored[key].tobytes().decode() for key in ("notes", "digest"))
+            if digest(arrays, notes) != checksum:
                 raise ValueError("its content has changed")
         except MemoryError:
             raise
@@ -142,24 +139,19 @@ class Checkpoints:
             shutil.rmtree((self.folder / name).rename(self.folder / f"{name}.orbax-checkpoint-tmp"))
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        progress = {"notes": checkpoint.notes, "digest": digest(checkpoint.arrays, checkpoint.notes)}
-        with _orbax() as ocp:
-            ocp.save_checkpointables(self.folder / checkpoint.name, {"arrays": checkpoint.arrays, "progress": progress})
+        texts = {"notes": checkpoint.notes, "digest": digest(checkpoint.arrays, checkpoint.notes)}
+        encoded = {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
+        _orbax().save(self.folder / checkpoint.name, {"arrays": checkpoint.arrays, **encoded})
         self.prune(checkpoint.history, spare=True)
 
 
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax, loaded when first needed, and told not to wait for other hosts."""
-    from orbax.checkpoint import v1 as ocp
+def _orbax() -> Any:
+    """A checkpointer for this host alone. Orbax's v1 interface has none: it always calls on the other hosts."""
+    import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # it logs tracebacks for errors that it also raises
-    context = ocp.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        yield ocp
+    alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
 def _cause(error: BaseException) -> str:

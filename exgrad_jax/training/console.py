@@ -69,9 +69,9 @@ class Screen:
         self.say(f"Test accuracy in %, with its standard error, under {threat_text(last['norm'], last['epsilon'])}:")
         table = Table("images", *(COLUMNS[name] for name in names), box=None)
         for record in records:
-            cells = (f"{record[n]:.2f} ± {record['error'][n]:.2f}" if record[n] is not None else "" for n in names)
+            cells = (f"{record[n]:.2f}±{record['error'][n]:.2f}" if record[n] is not None else "" for n in names)
             table.add_row(f"{record['images']:,}", *cells)
-        self._console.print(table)
+        self._table(table)
         if last["cumulative"] and last["autoattack"] is not None:
             stages = ", ".join(f"{COLUMNS[name]} {value:.2f}" for name, value in last["cumulative"].items())
             self.say(f"Each attack above is measured alone. Cumulative, after each stage: {stages}")
@@ -80,9 +80,14 @@ class Screen:
             table = Table("class, worst first", "images", *(COLUMNS[name] for name in names), box=None)
             for row in worst:
                 table.add_row(Text(row["class"]), str(row["images"]), *(f"{row[name]:.1f}" for name in names))
-            self._console.print(table)
+            self._table(table)
         for warning in last["warnings"]:
             self.warn(warning)
+
+    def _table(self, table: Table) -> None:
+        """At its natural width: a narrow terminal may wrap it, but no figure is cut short."""
+        table.width = self._console.measure(table, options=self._console.options.update_width(1000)).maximum
+        self._console.print(table, crop=False)
 
 
 class _Speed(progress.ProgressColumn):

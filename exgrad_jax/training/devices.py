@@ -59,7 +59,9 @@ class Devices:
 
     def broadcast(self, tree: Tree) -> Tree:
         """The first host's NumPy arrays; the others pass any of the same shapes."""
-        return tree if self.hosts == 1 else multihost_utils.broadcast_one_to_all(tree)
+        if self.hosts == 1:
+            return tree
+        return jax.tree.map(lambda own, first: np.array(first, own.dtype), tree, multihost_utils.broadcast_one_to_all(tree))
 
     def on_primary(self, act: Callable[[], T]) -> T:
         """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""
@@ -72,7 +74,7 @@ class Devices:
             except (ValueError, OSError) as error:
                 outcome["error"] = str(error)
         text = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-        outcome = json.loads(self.broadcast(np.resize(text, self.broadcast(np.int32(len(text))))).tobytes())
+        outcome = json.loads(self.broadcast(np.resize(text, int(self.broadcast(np.int32(len(text)))))).tobytes())
         if "error" in outcome:
             raise ValueError(outcome["error"])
         return outcome["value"]

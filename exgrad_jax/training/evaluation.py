@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.attacks.threat import Norm
 from exgrad_jax.data.dataset import Dataset
@@ -15,7 +17,7 @@ from exgrad_jax.training.identity import Record
 from exgrad_jax.training.run import Run, write_arrays
 from exgrad_jax.training.scoring import Scorer
 from exgrad_jax.training.trained import count_tested, open_checkpoint, open_dataset, open_trained
-from exgrad_jax.training.verdicts import ALONE, HEADLINE, add_evaluation
+from exgrad_jax.training.verdicts import HEADLINE, add_evaluation, read_attacks
 
 
 def evaluate(
@@ -35,10 +37,7 @@ def evaluate(
     """Measures a run's test accuracy, adds it to results.json and returns that entry. See `exgrad evaluate --help`."""
     run, devices = Run(run_dir), Devices()
     record, config = run.record(), run.config()
-    columns = [name.lower().replace("-", "_") for name in ([attacks] if isinstance(attacks, str) else attacks)]
-    if not columns or not set(columns) <= {*ALONE, "autoattack"}:
-        known = ",".join((*ALONE, "autoattack")).replace("_", "-")
-        raise ValueError(f"--attacks={','.join(attacks)} must name some of {known}.")
+    columns = read_attacks(attacks)
     if (batch_size is not None and batch_size < 1) or not 0 <= seed < 2**32:
         raise ValueError("--batch-size must be 1 or more, and --seed from 0 to 2**32 - 1.")
     if devices.hosts > 1:
@@ -71,7 +70,7 @@ def evaluate(
         screen.evaluations([entry], by_class=True)
         if save_adversarial:
             path = evaluator.path.with_name(f"{evaluator.path.stem}-adversarial-{count}.npz")
-            write_arrays(path, evaluator.adversarial(count))
+            write_arrays(path, evaluator.adversarial(columns, np.arange(count)))
             screen.say(f"The adversarial images are in {path}")
         screen.say(f"The figures are in {run.path / 'results.json'}, and each image's verdict in {evaluator.path}")
     return entry

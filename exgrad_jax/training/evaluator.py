@@ -21,16 +21,17 @@ from exgrad_jax.training.console import COLUMNS, Screen
 from exgrad_jax.training.devices import Devices
 from exgrad_jax.training.identity import Record
 from exgrad_jax.training.interrupts import Stopped, deferred_signals
-from exgrad_jax.training.run import Run
+from exgrad_jax.training.run import Run, write_arrays
 from exgrad_jax.training.scoring import Scorer, as_floats
 from exgrad_jax.training.trained import Trained
 from exgrad_jax.training.verdicts import BROKEN, STAGES, SURVIVED, Verdicts
 
 _SECONDS_BETWEEN_SAVES = 15
+_EXAMPLES = 8
 
 
 class Evaluator:
-    """For the first `count` images of `test`, under the threat of `scorer`'s attack. The caller holds the run's lock."""
+    """For the first `count` images of `test`, under the threat of `scorer`'s attack. The caller holds the lock."""
 
     def __init__(
         self,
@@ -79,7 +80,6 @@ class Evaluator:
         fresh = self.verdicts.untried("clean", count)
         self.verdicts.table["clean"][fresh] = self._judge.correct[fresh]
         self.verdicts.table = self._devices.broadcast(self.verdicts.table)
-        self.verdicts.table = {name: np.array(column) for name, column in self.verdicts.table.items()}
 
     def measure(self, columns: Sequence[str], count: int) -> dict[str, Any]:
         """Runs what `columns` still lack on the first `count` images, and gives the entry for results.json."""
@@ -89,7 +89,7 @@ class Evaluator:
             elif name in STAGES and "autoattack" in columns:
                 self._complete(name, self.verdicts.untried(name, count, after=STAGES[: STAGES.index(name)]))
         self._save()
-        summary = self.verdicts.summary(count, self._record["classes"])
+        summary = self.verdicts.summary(count, self._record["classes"], "autoattack" in columns)
         warnings = list(self.verdicts.warnings)
         if {"fab_t", "square"} <= summary["cumulative"].keys():
             lost = summary["cumulative"]["fab_t"] - summary["cumulative"]["square"]
@@ -105,18 +105,32 @@ class Evaluator:
             }
         )
 
-    def adversarial(self, count: int) -> dict[str, np.ndarray]:
-        """An adversarial image for each broken one. Attacks repeat their draws, so those that won are run again."""
-        images, attacks = self.images[:count].copy(), np.full(count, "", "U8")
-        attacks[self.verdicts.table["clean"][:count] == BROKEN] = "clean"
-        for name in (*STAGES, "pgd"):
-            wanted = np.flatnonzero((self.verdicts.table[name][:count] == BROKEN) & (attacks == ""))
+    def adversarial(self, columns: Sequence[str], indices: np.ndarray) -> dict[str, np.ndarray]:
+        """The images behind the figures of `columns`: PGD's only if no stronger attack is among them.
+
+        Attacks repeat their draws, so the images need not be stored: the attack that broke each is run again.
+        """
+        images, attacks = self.images[indices], np.full(len(indices), "", "U8")
+        attacks[self.verdicts.table["clean"][indices] == BROKEN] = "clean"
+        for name in [name for name in STAGES if {name, "autoattack"} & set(columns)] or {"pgd"} & set(columns):
+            wanted = indices[(self.verdicts.table[name][indices] == BROKEN) & (attacks == "")]
             with self._screen.bar(f"{COLUMNS[name]}'s images", len(wanted)) as advance:
-                for indices, broken, found in self._attack(name, wanted):
-                    valid = broken & self._judge.confirm(indices, found)
-                    images[indices[valid]], attacks[indices[valid]] = found[valid], name
-                    advance(len(indices))
-        return {"adversarial": images, "labels": self._test.labels[:count], "broken_by": attacks}
+                for done, broken, found in self._attack(name, wanted):
+                    valid = broken & self._judge.confirm(done, found)
+                    places = np.searchsorted(indices, done[valid])
+                    images[places], attacks[places] = found[valid], name
+                    advance(len(done))
+        return {"adversarial": images, "labels": self._test.labels[indices], "broken_by": attacks}
+
+    def save_examples(self) -> None:
+        """A few of PGD's successes, for a report to show."""
+        indices = np.flatnonzero(self.verdicts.table["pgd"][: len(self.images)] == BROKEN)[:_EXAMPLES]
+        if len(indices):
+            examples = self.adversarial(["pgd"], indices)
+            predicted = np.argmax(self._trained.logits_fn(jax.local_devices()[0])(examples["adversarial"]), -1)
+            if self._devices.is_primary:
+                more = {"clean": self.images[indices], "predicted": predicted}
+                write_arrays(self.path.with_name("examples.npz"), examples | more)
 
     def _complete(self, name: str, indices: np.ndarray) -> None:
         if not len(indices):
@@ -171,16 +185,16 @@ class Evaluator:
                         return
                     results.put(finished)
 
-        count = len(self._attackers)
+        count, nothing = len(self._attackers), Finished(indices[:0], np.zeros(0, bool), self.images[:0])
         pool = concurrent.futures.ThreadPoolExecutor(count)
         jobs = [pool.submit(work, device, indices[i::count]) for i, device in enumerate(self._attackers)]
         try:
-            while jobs or not results.empty():
+            while jobs:
                 ended, running = concurrent.futures.wait(jobs, 0.25, concurrent.futures.FIRST_EXCEPTION)
                 jobs = list(running)
-                while not results.empty():
-                    yield results.get()
-                yield Finished(indices[:0], np.zeros(0, bool), self.images[:0])  # lets the caller look for signals
+                # Even nothing is passed on, so that the caller can look for signals.
+                parts = [nothing, *(results.get() for _ in range(results.qsize()))]
+                yield Finished(*map(np.concatenate, zip(*parts, strict=True)))
                 for job in ended:
                     job.result()
         finally:

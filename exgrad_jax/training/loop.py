@@ -129,7 +129,8 @@ def _starting_point(job: Job, checkpoints: Checkpoints) -> tuple[Checkpoint, Wei
         return newest[1:]
 
     start = Checkpoint({}, *job.devices.on_primary(recover))
-    return start, *job.devices.broadcast(trees)
+    weights, momentum = job.devices.broadcast(trees)
+    return start, weights, momentum
 
 
 def _test(job: Job, checkpoints: Checkpoints, history: list[Line]) -> None:
@@ -151,6 +152,7 @@ def _test(job: Job, checkpoints: Checkpoints, history: list[Line]) -> None:
     few = cost.apgd_images(config, len(dataset.train), len(dataset.classes), job.test_images)
     attacked = evaluator.measure(("pgd", "apgd_ce", "apgd_t"), few)
     whole = evaluator.measure(("pgd",), job.test_images)
+    evaluator.save_examples()
 
     def finish() -> None:
         own = evaluator.setting | {"chosen_by": config.select}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from exgrad_jax.data.dataset import Dataset
 from exgrad_jax.data.sources import load_dataset
+from exgrad_jax.models.architectures import Moments
 from exgrad_jax.models.network import Network, Weights, is_built_in, make_network
 from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints, digest, named
 from exgrad_jax.training.config import Config
@@ -29,7 +30,7 @@ class Trained:
     def digest(self) -> str:
         return digest(named("params", self.weights.params) | named("statistics", self.weights.statistics))
 
-    def logits_fn(self, device: Any = None) -> Callable[[jax.Array], jax.Array]:
+    def logits_fn(self, device: Any = None) -> Callable[[Any], jax.Array]:
         weights = jax.device_put(self.weights, device)
         apply = jax.jit(lambda weights, images: self.network.apply(weights, images)[0])
         return lambda images: apply(weights, images)
@@ -44,7 +45,7 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
     """
     run = Run(run_dir)
     logits_fn = open_trained(run, checkpoint, model).logits_fn()
-    shape = tuple(run.record()["dataset"]["image_shape"])
+    shape, _ = input_form(run.record())
 
     def checked(images: Any) -> jax.Array:
         images = jnp.asarray(images)
@@ -54,7 +55,7 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
                 f"(batch, {', '.join(map(str, shape))})."
             )
         # The plain convolutions, unless the caller has chosen: exact, and open to every JAX transformation.
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):  # type: ignore
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
             return logits_fn(images)
 
     return checked
@@ -90,10 +91,14 @@ def open_checkpoint(run: Run, which: str) -> Checkpoint:
 
 
 def network_for(record: Record, model: Any = None) -> Network:
-    data = record["dataset"]
-    moments = tuple(data["mean"]), tuple(data["deviation"])
     model = record["model"] if model is None else model
-    return make_network(model, len(record["classes"]), tuple(data["image_shape"]), moments, record["seed"])
+    return make_network(model, len(record["classes"]), *input_form(record), record["seed"])
+
+
+def input_form(record: Record) -> tuple[tuple[int, ...], Moments]:
+    """The shape of a run's images, and the moments that its built-in model normalises them with."""
+    data = record["dataset"]
+    return tuple(data["image_shape"]), (tuple(data["mean"]), tuple(data["deviation"]))
 
 
 def restore_weights(checkpoint: Checkpoint, network: Network) -> Weights:

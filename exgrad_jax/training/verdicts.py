@@ -3,6 +3,7 @@
 import json
 import math
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,11 @@ class Verdicts:
         survived = np.all([self.table[name][:count] == SURVIVED for name in ("clean", *attacks)], 0)
         return survived if np.all(survived | self._broken(attacks, count)) else None
 
-    def summary(self, count: int, classes: list[str]) -> dict[str, Any]:
-        """Accuracies in % on the first `count` images."""
+    def summary(self, count: int, classes: list[str], autoattack: bool = False) -> dict[str, Any]:
+        """Accuracies in % on the first `count` images. AutoAttack's is given if it was asked for, or has run."""
         columns = {name: self.survivors((name,), count) for name in ALONE}
-        columns["autoattack"] = self.survivors(STAGES, count)
+        autoattack |= bool(np.any(self.table["square"][:count] != UNTRIED))
+        columns["autoattack"] = self.survivors(STAGES, count) if autoattack else None
         known = {name: column for name, column in columns.items() if column is not None}
         stages = {name: self.survivors(STAGES[: i + 1], count) for i, name in enumerate(STAGES)}
         members = {label: self.labels[:count] == label for label in np.unique(self.labels[:count])}
@@ -76,7 +78,7 @@ def add_evaluation(run: Run, evaluation: dict[str, Any], own: dict[str, Any] | N
     stored = results.get("evaluations", [])
     replaced = [old for old in stored if _same_setting(old, evaluation) and old["images"] == evaluation["images"]]
     results["evaluations"] = evaluations = [*(old for old in stored if old not in replaced), evaluation]
-    largest = {}
+    largest: dict[str, Any] = {}
     for entry in reversed(own_evaluations(results)):
         largest |= {name: entry for name in HEADLINE if entry[name] is not None}
     headline = {name: largest[name][name] if name in largest else None for name in HEADLINE}
@@ -86,6 +88,15 @@ def add_evaluation(run: Run, evaluation: dict[str, Any], own: dict[str, Any] | N
     run.write_json(
         "results.json", headline | {"images": images, **about, "finished": finished, "evaluations": evaluations}
     )
+
+
+def read_attacks(words: str | Iterable[str]) -> list[str]:
+    """The columns that --attacks names, with spaces or commas between them."""
+    names = ",".join([words] if isinstance(words, str) else words)
+    columns, known = names.lower().replace("-", "_").split(","), (*ALONE, "autoattack")
+    if not set(columns) <= set(known):
+        raise ValueError(f"--attacks={names} must name some of {','.join(known).replace('_', '-')}.")
+    return columns
 
 
 def own_evaluations(results: dict[str, Any]) -> list[dict[str, Any]]:

@@ -17,3 +17,8 @@ def quick_compilation():
 def short_square(monkeypatch):
     """The budget is compiled in, so a test that shortens it needs an epsilon which no other test uses."""
     monkeypatch.setattr(Square, "passes", 3 * Square.stride)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _as_users_run_them(optimised):
+    """The attacks' loops are long, and their rounding matters."""

@@ -1,0 +1,85 @@
+"""Our AutoAttack beside pyautoattack, on one run's model, images and hardware: python -m experiments.autoattack RUN
+
+It needs the `peers` extra. Our times include compilation.
+"""
+
+import dataclasses
+import runpy
+import tempfile
+import time
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import pyautoattack
+import torch
+import tyro
+
+from exgrad_jax import autoattack, load_model
+from exgrad_jax.attacks.attacker import ATTACKS
+from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Norm
+from exgrad_jax.commands import export, shell
+from exgrad_jax.training.run import Run
+from exgrad_jax.training.scoring import as_floats
+from exgrad_jax.training.trained import count_tested, open_dataset
+from experiments import timing
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Compares accuracies and times, at the usual radius of each norm."""
+
+    run: tyro.conf.Positional[str]
+    """A run of a built-in model."""
+    test_size: int = 500
+    norms: tuple[Literal["linf", "l2"], ...] = ("linf", "l2")
+    attacks: tuple[Literal["whole", "apgd-ce", "apgd-t", "fab-t", "square"], ...] = ("whole", *ATTACKS)  # type: ignore
+    peer_batch_size: int = 250
+    """pyautoattack's own default."""
+
+
+def exported(run: Run) -> torch.nn.Module:
+    with tempfile.TemporaryDirectory() as folder:
+        export.main([str(run.path), f"--out={folder}"])
+        return runpy.run_path(f"{folder}/model.py")["load"]()
+
+
+def peer_verdicts(
+    model: torch.nn.Module, images: Any, labels: Any, epsilon: float, norm: Norm, attacks: Any, batch_size: int = 250
+) -> np.ndarray:
+    """Which NHWC images pyautoattack finds robust."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Channels last and no gradients for the weights: the peer at its best.
+    model = model.to(device).to(memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload]
+    peer = pyautoattack.AutoAttack(model, norm=norm.capitalize(), eps=epsilon, seed=0, device=device)
+    peer.attacks_to_run = list(attacks)
+    x, y = torch.tensor(images).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels).long()
+    return peer.run_standard_evaluation(x, y, batch_size=batch_size)[1].cpu().numpy() == labels
+
+
+@shell.plain_errors()
+def main() -> None:
+    flags = shell.parse(Flags, None, None)
+    run = Run(flags.run)
+    dataset = open_dataset(run.config())
+    test = dataset.test.take(np.arange(count_tested(flags.test_size, dataset)))
+    images, ours, theirs = as_floats(test.images(np.arange(len(test)))), load_model(run), exported(run)
+    print(f"{timing.hardware()}, torch {torch.__version__}; {len(test)} images")
+    for norm in flags.norms:
+        for name in flags.attacks:
+            attacks, epsilon = ATTACKS if name == "whole" else (name,), DEFAULT_EPSILON[norm]
+            jax.clear_caches()
+            start = time.perf_counter()
+            robust = autoattack(ours, images, test.labels, epsilon=epsilon, norm=norm, attacks=attacks).robust
+            middle = time.perf_counter()
+            peer = peer_verdicts(theirs, images, test.labels, epsilon, norm, attacks, flags.peer_batch_size)
+            own_seconds, peer_seconds = middle - start, time.perf_counter() - middle
+            print(
+                f"{norm:5}{name:8} ours {robust.mean():.1%} in {own_seconds:.0f} s, pyautoattack {peer.mean():.1%} in "
+                f"{peer_seconds:.0f} s: {peer_seconds / own_seconds:.2f}x, {(robust != peer).sum()} verdicts differ",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

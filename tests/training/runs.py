@@ -1,0 +1,63 @@
+"""A run that trains in a moment, and ways to stop and compare such runs."""
+
+import json
+import os
+import signal
+
+import numpy as np
+
+from exgrad_jax import Config
+from exgrad_jax.training.epochs import Epochs
+from exgrad_jax.training.run import Run
+from exgrad_jax.training.trained import open_checkpoint
+
+MODEL = "tests.toys:tiny"
+SETTINGS = {"model": MODEL, "epochs": 4, "batch_size": 16, "attack_steps": 2, "epsilon": 0.1, "augment": "flip"}
+STEPS = 4  # in an epoch of `toys.stripes`
+
+
+def config(data, out, **changes):
+    return Config(**SETTINGS | {"data": str(data), "out": out} | changes)
+
+
+def flags(data, out, **changes):
+    settings = SETTINGS | {"data": data, "out": out} | changes
+    return ["train", *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items())]
+
+
+def signal_after(monkeypatch, step, number=signal.SIGTERM):
+    """Sends this process a signal while it is in that step."""
+    read = Epochs._read
+
+    def reading(self, row):
+        read(self, row)
+        if self.steps_taken == step:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Epochs, "_read", reading)
+
+
+def script_scores(monkeypatch, **scores):
+    def score(self, part, split, losses):
+        return {f"{part}_{name}": scores[part][len(self.history)] for name in ("clean", *losses)}
+
+    monkeypatch.setattr(Epochs, "_score", score)
+
+
+def untimed(run):
+    return [line | {"seconds": 0} for line in Run(run).metrics()]
+
+
+def assert_identical(run, expected):
+    assert untimed(run) == untimed(expected)
+    assert Run(run).results() == Run(expected).results()
+    for which in ("best", "last"):
+        np.testing.assert_equal(open_checkpoint(Run(run), which).arrays, open_checkpoint(Run(expected), which).arrays)
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

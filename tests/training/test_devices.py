@@ -1,0 +1,99 @@
+"""Several devices and hosts, each in processes of their own."""
+
+import re
+import shutil
+import signal
+import socket
+
+import jax
+import numpy as np
+import pytest
+
+from exgrad_jax import PGD, evaluate, train
+from exgrad_jax.data.dataset import Split
+from exgrad_jax.models.network import Network, Weights
+from exgrad_jax.training.devices import Devices
+from exgrad_jax.training.interrupts import Stopped
+from exgrad_jax.training.job import prepare
+from exgrad_jax.training.run import Run
+from exgrad_jax.training.scoring import Scorer
+from exgrad_jax.training.step import make_state, make_step
+from exgrad_jax.training.trained import open_checkpoint
+from tests import processes, toys
+from tests.training import runs
+
+
+def assert_matches(run, unbroken):
+    toys.assert_close(open_checkpoint(Run(run), "last").arrays, open_checkpoint(unbroken, "last").arrays, 1e-3)
+    for found, expected in zip(runs.untimed(run), runs.untimed(unbroken), strict=True):
+        assert found == pytest.approx(expected, abs=5e-3)
+    for name in ("clean", "pgd", "apgd_ce", "apgd_t"):
+        assert Run(run).results()[name] == unbroken.results()[name]
+
+
+def count_once():
+    """Ten images in batches of four, of which only the last two are right."""
+    network = Network(None, lambda weights, images: (images[:, 0, 0], None))
+    split = Split(np.tile(np.uint8([200, 0]), (10, 1, 1, 1)), np.int32([1] * 8 + [0] * 2))
+    scorer = Scorer(network, PGD(steps=1), Devices(), batch_size=4)
+    for loss in (None, "pgd", "margin"):
+        verdicts = np.concatenate(list(scorer.verdicts(Weights({}, {}), split, np.arange(10), loss)))
+        assert verdicts.tolist() == [False] * 8 + [True] * 2
+
+
+def test_every_image_counts_once():
+    count_once()
+
+
+def check_communication(data, out):
+    job = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
+    weights, devices = jax.eval_shape(job.network.init), job.devices
+    state = jax.eval_shape(lambda w: make_state(job.config, 9, w, w.params, np.int32(0)), weights)
+    batch = np.zeros((16, 6, 6, 1), np.uint8), np.zeros(16, np.int32)
+    step = make_step(job.config, job.network, 9, ("crop", "flip"))
+    shardings = (devices.copied, devices.split, devices.split)
+    text = jax.jit(step, in_shardings=shardings, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
+    exchanges = re.findall(r"= (.*) (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(.*op_name=(\S*)", text)
+    assert {kind for _, kind, _ in exchanges} == {"all-reduce"}
+    assert not [shape for shape, _, _ in exchanges if "6,6,1]" in shape]
+    assert "/pgd/" in text
+    assert not [name for _, _, name in exchanges if "/pgd/" in name]
+
+
+def start_on_four(data, out):
+    count_once()
+    check_communication(data, out)
+    with pytest.raises(ValueError, match="18 images cannot be split over 4 devices"):
+        train(runs.config(data, out, batch_size=18))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
+        runs.signal_after(patch, 10)
+        train(runs.config(data, out))
+
+
+def test_train_on_four_devices_resume_on_two_and_evaluate_on_one(data, unbroken, tmp_path):
+    out = tmp_path / "run"
+    processes.call(start_on_four, data, out, devices=4)
+    elsewhere = shutil.copy(data, tmp_path / "elsewhere.npz")
+    assert "2 x cpu" in processes.finish(processes.start("-m", "exgrad_jax", *runs.flags(elsewhere, out), devices=2))
+    assert_matches(out, unbroken)
+    assert evaluate(out, attacks=["pgd"], checkpoint="last", seed=1, data=data, model=runs.MODEL)["clean"] > 75
+
+
+def two_hosts(data, out):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = (runs.flags(data, out, distributed=f"{address},2,{host}", checkpoint_minutes=0) for host in (0, 1))
+    return [processes.start("-m", "exgrad_jax", *arguments) for arguments in flags]
+
+
+def test_two_hosts_stop_together_and_match_one_device(data, unbroken, tmp_path):
+    first, second = two_hosts(data, tmp_path)
+    with first, second:
+        assert any(line.startswith("epoch 1/") for line in first.stdout)
+        second.send_signal(signal.SIGUSR1)
+        for host in (first, second):
+            assert "Stopped by SIGUSR1" in processes.finish(host, 128 + signal.SIGUSR1)
+    first, second = (processes.finish(host) for host in two_hosts(data, tmp_path))
+    assert "on 2 hosts" in first and "Going on from step" in first and "epoch" not in second
+    assert_matches(tmp_path, unbroken)

@@ -1,0 +1,133 @@
+import collections
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from exgrad_jax import autoattack, evaluate, load_model
+from exgrad_jax.attacks.attacker import Attacker
+from exgrad_jax.cli import main
+from exgrad_jax.training.interrupts import Stopped
+from exgrad_jax.training.run import Run
+from exgrad_jax.training.trained import open_dataset
+from exgrad_jax.training.verdicts import Verdicts
+from tests import toys
+from tests.training import runs
+
+
+@pytest.fixture
+def attacked(monkeypatch):
+    """The images that each attack has finished."""
+    finished, run = collections.defaultdict(list), Attacker.run
+
+    def counting(self, attack, indices):
+        for done in run(self, attack, indices):
+            finished[attack] += done.indices.tolist()
+            yield done
+
+    monkeypatch.setattr(Attacker, "run", counting)
+    return finished
+
+
+def test_the_five_columns_are_those_of_the_attacks_alone_and_no_work_is_repeated(copy, attacked, capsys):
+    main(["evaluate", str(copy), f"--model={runs.MODEL}"])
+    results, work = Run(copy).results(), {name: list(indices) for name, indices in attacked.items()}
+    assert set(results["images"].values()) == {24}
+    assert min(work["apgd-ce"] + work["apgd-t"]) >= 10  # training has done the first ten
+    assert all(len(set(indices)) == len(indices) for indices in work.values())
+    assert "Cumulative" in capsys.readouterr().out
+
+    test, logits_fn = open_dataset(Run(copy).config()).test, load_model(copy, model=runs.MODEL)
+    images = test.pixels / np.float32(255)
+    alone = {name: autoattack(logits_fn, images, test.labels, epsilon=0.1, attacks=[name]) for name in work}
+    assert (results["apgd_ce"], results["apgd_t"]) == pytest.approx(
+        [100 * alone[n].robust_accuracy for n in list(work)[:2]]
+    )
+    robust = np.all([result.robust for result in alone.values()], 0)
+    assert 0 < results["autoattack"] == pytest.approx(100 * robust.mean())
+    assert sorted(work["fab-t"]) == np.flatnonzero(alone["apgd-ce"].robust & alone["apgd-t"].robust).tolist()
+
+    entry = evaluate(copy, model=runs.MODEL, save_adversarial=True)
+    by_class = [100 * robust[test.labels == label].mean() for label in range(4)]
+    assert [row["autoattack"] for row in entry["by_class"]] == pytest.approx(by_class)
+    with np.load(next(copy.glob("evaluations/*adversarial*"))) as saved:
+        assert np.abs(saved["adversarial"] - images).max() <= 0.1 + 1e-6
+        np.testing.assert_array_equal(np.argmax(logits_fn(saved["adversarial"]), 1) == test.labels, robust)
+
+
+def test_an_interrupted_evaluation_goes_on_where_it_stopped(copy, attacked, monkeypatch):
+    settings = {"model": runs.MODEL, "attacks": ["apgd-t"], "batch_size": 2, "seed": 1}
+    run = Attacker.run
+
+    def interrupted(self, attack, indices):
+        yield from run(self, attack, indices[:6])
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Attacker, "run", interrupted)
+        evaluate(copy, **settings)
+    assert len(attacked["apgd-t"]) == 6
+    entry = evaluate(copy, **settings)
+    assert len(set(attacked["apgd-t"])) == len(attacked["apgd-t"]) == round(24 * entry["clean"] / 100)
+
+
+def test_other_threats_data_and_smaller_sets_are_recorded_beside_the_headline(copy, unbroken, tmp_path):
+    np.savez(tmp_path / "other.npz", **toys.stripes(seed=1))
+    for flag in ("--epsilon=8/255", "--epsilon=0.031", "--test-size=5", f"--data={tmp_path / 'other.npz'}"):
+        main(["evaluate", str(copy), f"--model={runs.MODEL}", "--attacks=clean,pgd", flag])
+    results, before = Run(copy).results(), unbroken.results()
+    new = results.pop("evaluations")[len(before.pop("evaluations")) :]
+    assert results == before
+    assert [(entry["epsilon"], entry["images"]) for entry in new] == [(8 / 255, 24), (0.031, 24), (0.1, 5), (0.1, 24)]
+    assert {(entry["norm"], entry["seed"], entry["checkpoint"]) for entry in new} == {("linf", 0, before["checkpoint"])}
+    assert new[0]["pgd"] > before["pgd"]
+
+
+def test_changed_or_unsuitable_data_is_refused(copy, tmp_path):
+    np.savez(tmp_path / "changed.npz", **toys.stripes(seed=1))
+    runs.edit_json(copy / "config.json", data=str(tmp_path / "changed.npz"))
+    with pytest.raises(ValueError, match="have changed since the run"):
+        evaluate(copy, model=runs.MODEL)
+    with pytest.raises(ValueError, match="has the classes 0, 1, 2, and the run 0, 1, 2, 3"):
+        evaluate(copy, model=runs.MODEL, data=toys.stripes(classes=3))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--attacks=fgsm", "must name some of"), ("--epsilon=8", "8/255"), ("--test-size=99", "from 1 to 24")],
+)
+def test_a_wrong_flag_is_named(copy, flag, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["evaluate", str(copy), f"--model={runs.MODEL}", flag])
+
+
+def test_the_headline_is_the_worst_case_of_each_image_and_unknown_until_all_are_tried():
+    verdicts = Verdicts(np.array([0, 0, 1, 1]))
+    verdicts.table |= {
+        "clean": np.int8([1, 1, 1, 1]),
+        "apgd_ce": np.int8([0, 0, 1, 1]),
+        "apgd_t": np.int8([1, 0, 0, 1]),
+    }
+    assert verdicts.summary(4, ["a", "b"])["autoattack"] is None
+    verdicts.table["fab_t"][3] = verdicts.table["square"][3] = 1
+    summary = verdicts.summary(4, ["a", "b"])
+    assert [summary[name] for name in ("apgd_ce", "apgd_t", "fab_t", "autoattack")] == [50, 50, None, 25]
+    assert summary["cumulative"] == {"apgd_ce": 50, "apgd_t": 25, "fab_t": 25, "square": 25}
+
+
+def test_the_sampling_error_is_the_binomial_one():
+    verdicts = Verdicts(np.zeros(10_000, int))
+    verdicts.table["clean"] = np.int8(np.arange(10_000) < 2000)
+    assert verdicts.summary(10_000, ["a"])["error"]["clean"] == pytest.approx(0.4, abs=1e-3)
+
+
+def test_tensorboard_has_each_epoch_once(unbroken):
+    from tensorboardX.proto.event_pb2 import Event
+
+    stream, losses = next(unbroken.path.glob("tensorboard/*tfevents*")).read_bytes(), {}
+    while stream:
+        length = int.from_bytes(stream[:8], "little")
+        event, stream = Event.FromString(stream[12 : 12 + length]), stream[16 + length :]
+        losses[event.step] = next(value.simple_value for value in event.summary.value if value.tag == "loss")
+    assert losses == pytest.approx({line["epoch"]: line["loss"] for line in unbroken.metrics()})
