@@ -16,7 +16,7 @@ _FULL_PRECISION = (
     _PRESET.BF16_BF16_F32_X9,
 )
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-_CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
+CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
 def equations(jaxpr: core.Jaxpr, platform: str | None = None) -> Iterator[core.JaxprEqn]:
@@ -57,7 +57,7 @@ def is_slow_in_cpu_loop(jaxpr: core.Jaxpr) -> bool:
     XLA reorders a convolution's axes for its fast kernels only at the top level, and gradients need that.
     """
     return any(
-        equation.primitive.name == "conv_general_dilated" and equation.params["dimension_numbers"] != _CHANNELS_LAST
+        equation.primitive.name == "conv_general_dilated" and equation.params["dimension_numbers"] != CHANNELS_LAST
         for equation in equations(jaxpr, "cpu")
     )
 
@@ -65,7 +65,7 @@ def is_slow_in_cpu_loop(jaxpr: core.Jaxpr) -> bool:
 def product_flops(jaxpr: core.Jaxpr) -> int:
     """The floating-point operations of the convolutions and matrix products in a program without loops."""
     total = 0
-    for equation in equations(jaxpr):
+    for equation in equations(jaxpr, "cuda"):  # where every convolution is direct
         if equation.primitive.name in _PRODUCTS:
             right, out = (value.aval.shape for value in (equation.invars[1], *equation.outvars))  # type: ignore
             axes = equation.params["dimension_numbers"]

@@ -24,11 +24,16 @@ Jobs = dict[str, Callable[[], Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
-    """Times a step beside a forward pass, for the trainer's WRN-28-4 and for a user's CNN."""
+    """Times a step beside a forward pass, for the trainer's WRN-28-4 and for three CNNs through the transformation."""
 
     batch_size: int = 128
     rounds: int = 3
-    networks: tuple[Literal["wrn-28-4", "cnn"], ...] = ("wrn-28-4", "cnn")
+    networks: tuple[Literal["wrn-28-4", "pooling-cnn", "wide-cnn", "strided-cnn"], ...] = (
+        "wrn-28-4",
+        "pooling-cnn",
+        "wide-cnn",
+        "strided-cnn",
+    )
 
 
 class PlainWideResNet(nn.Module):
@@ -51,8 +56,30 @@ class PlainWideResNet(nn.Module):
         return nn.Dense(10)(activate(x).mean((1, 2)))
 
 
-class PlainCNN(nn.Module):
-    """A network as a user would write it."""
+class PoolingCNN(nn.Module):
+    """Networks as users write them: the usual first one, with pooling and a dense layer,"""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        for width in (32, 64):
+            x = nn.avg_pool(nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3))(x))), (2, 2), (2, 2))
+        return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
+
+
+class WideCNN(nn.Module):
+    """one in the manner of VGG,"""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        for width in (64, 128):
+            for _ in range(2):
+                x = nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3), use_bias=False)(x)))
+            x = nn.avg_pool(x, (2, 2), (2, 2))
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+class StridedCNN(nn.Module):
+    """and one of convolutions alone, whose whole forward pass XLA can fuse into one kernel."""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
@@ -70,8 +97,8 @@ def trainer_jobs(pixels: jax.Array, labels: jax.Array) -> Jobs:
     return {"step": lambda: step(state, pixels, labels), "forward": lambda: forward(variables, images)}
 
 
-def user_jobs(pixels: jax.Array, labels: jax.Array) -> Jobs:
-    model, images = PlainCNN(), pixels / 255
+def user_jobs(model: nn.Module, pixels: jax.Array, labels: jax.Array) -> Jobs:
+    images = pixels / 255
     variables = jax.jit(model.init)(jax.random.key(0), images)
     tx = optax.chain(exgrad_transform(0.1, model_state=variables["batch_stats"]), optax.sgd(0.1, 0.9))
 
@@ -84,9 +111,8 @@ def user_jobs(pixels: jax.Array, labels: jax.Array) -> Jobs:
 
     @jax.jit
     def step(params: Any, state: Any, inputs: jax.Array, labels: jax.Array) -> Any:
-        grads, _ = jax.grad(loss_in_mode(True), has_aux=True)(params, state[0].statistics, inputs, labels)
         losses = {"loss_fn": loss_in_mode(True), "attack_loss_fn": loss_in_mode(False)}
-        updates, state = tx.update(grads, state, params, inputs=inputs, labels=labels, **losses)
+        updates, state = tx.update(None, state, params, inputs=inputs, labels=labels, **losses)
         return optax.apply_updates(params, updates), state
 
     params, state, forward = variables["params"], tx.init(variables["params"]), jax.jit(model.apply)
@@ -99,7 +125,9 @@ def main() -> None:
     pixels = jax.random.randint(jax.random.key(0), (flags.batch_size, 32, 32, 3), 0, 256).astype(jnp.uint8)
     print(f"{timing.hardware()}, batch {flags.batch_size}; median (least to most) of {flags.rounds} rounds")
     for name in flags.networks:
-        jobs = {"wrn-28-4": trainer_jobs, "cnn": user_jobs}[name](pixels, jnp.arange(flags.batch_size) % 10)
+        batch = pixels, jnp.arange(flags.batch_size) % 10
+        users = {"pooling-cnn": PoolingCNN(), "wide-cnn": WideCNN(), "strided-cnn": StridedCNN()}
+        jobs = user_jobs(users[name], *batch) if name in users else trainer_jobs(*batch)
         # Forward passes in a row, as within a step; the fastest of them is the yardstick.
         seconds = timing.interleaved({"step": jobs["step"]} | dict.fromkeys("abc", jobs["forward"]), flags.rounds)
         forward = [min(times) for times in zip(*(seconds[turn] for turn in "abc"), strict=True)]

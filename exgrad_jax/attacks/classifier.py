@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax.convolutions.rewrite import with_fast_convolutions
+
 LogitsFn = Callable[[jax.Array], jax.Array]
 
 DLR_CLASSES = 4  # The DLR loss reads the four largest logits.
@@ -95,7 +97,8 @@ def _trace(logits_fn: LogitsFn, batch: jax.ShapeDtypeStruct, precision: str) -> 
         program = call.params["jaxpr"]
 
     def apply(weights: list[Any], images: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(program.jaxpr, weights, images)[0].astype(images.dtype)
+        evaluate = with_fast_convolutions(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+        return evaluate(weights, images)[0].astype(images.dtype)
 
     # Going through the host unties the weights from their devices, which would cost every program a second compilation.
     return apply, jax.device_put(jax.device_get(list(program.consts))), shape[1]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Bounds, Norm, Threat, per_image, unit
+from exgrad_jax.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.programs import is_slow_in_cpu_loop
 
 Start = Literal["uniform", "gaussian", "none"]
@@ -92,7 +93,7 @@ class PGD:
         # Jitted so that the loss is traced once, however often the step is laid out.
         @jax.jit
         def step(point: jax.Array) -> jax.Array:
-            gradient = jax.grad(loss_of_inputs)(point)
+            gradient = jax.grad(with_fast_convolutions(loss_of_inputs))(point)
             return threat.project(point + size * threat.direction(gradient), inputs).astype(point.dtype)
 
         def looped(point: jax.Array) -> jax.Array:

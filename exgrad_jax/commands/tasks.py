@@ -100,7 +100,7 @@ def _complete(task: Task) -> None:
         run_job(prepare(config))
     if not task.is_done():
         model = None if is_built_in(config.model) else config.model
-        evaluate(task.run, attacks=task.columns, data=config.data, model=model)
+        evaluate(task.run, attacks=task.columns, test_size=task.test_images, data=config.data, model=model)
 
 
 def _inspect(config: Config) -> tuple[identity.Record, int, float]:

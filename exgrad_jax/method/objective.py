@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from exgrad_jax.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.method.replicas import Replicas
 from exgrad_jax.method.trees import Tree
 
@@ -55,9 +56,10 @@ class Objective:
             chex.assert_equal_shape([self.labels, logits], custom_message="labels must have a column for each class")
         return Pass(loss, logits, self._conform(statistics) if stateful else None)
 
-    def gradient(self, params: Tree, inputs: jax.Array) -> Tree:
-        """The gradient of the whole batch's loss."""
-        grads = jax.grad(lambda p: self.replicas.mean(self(p, inputs).loss))(params)
+    def gradient(self, params: Tree, inputs: jax.Array, as_written: bool = False) -> Tree:
+        """The gradient of the whole batch's loss. `as_written`, it is one that XLA can merge with the user's own."""
+        forward = self if as_written else with_fast_convolutions(self)
+        grads = jax.grad(lambda p: self.replicas.mean(forward(p, inputs).loss))(params)
         return self.replicas.whole_gradient(grads, params)
 
     def linearize(self, params: Tree, inputs: jax.Array) -> tuple[Pass, Tree, Callable[[jax.Array], Tree]]:
@@ -67,7 +69,7 @@ class Objective:
         """
 
         def forward(p: Tree) -> tuple[tuple[jax.Array, jax.Array], Tree]:
-            loss, logits, statistics = self(p, inputs)
+            loss, logits, statistics = with_fast_convolutions(self)(p, inputs)
             return (self.replicas.mean(loss), logits), statistics
 
         (loss, logits), linear, statistics = jax.linearize(forward, params, has_aux=True)

@@ -124,7 +124,7 @@ def exgrad_transform(
         found.append(faults.check_labels(labels, seen.logits.shape[1], replicas))
         g_clean = g_awp = None
         if uses_clean or grads is not None:
-            g_clean = objective.gradient(params, inputs) if needs_attack else g_adv
+            g_clean = objective.gradient(params, inputs, as_written=grads is not None)
         if grads is not None:
             coarse = short_float(jax.make_jaxpr(objective)(params, inputs).jaxpr) is not None
             found.append(faults.check_grads(grads, g_clean, params, coarse=coarse, replicas=replicas))

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from exgrad_jax.models.convolution import convolve
+from exgrad_jax.convolutions.cpu import Window
+from exgrad_jax.convolutions.layer import convolve
 
 Initializer = Callable[..., jax.Array]
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -134,9 +135,8 @@ class Conv(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.width)
         kernel = self.param("kernel", self.kernel_init, shape, jnp.float32).astype(x.dtype)
-        if self.size == 1:
-            return jax.lax.slice(x, (0,) * 4, x.shape, (1, self.stride, self.stride, 1)) @ kernel[0, 0]
-        return convolve(x, kernel, self.stride)
+        border = (self.size // 2, self.size // 2)
+        return convolve(x, kernel, Window((self.stride, self.stride), (border, border)))
 
 
 def _activate(x: jax.Array, train: bool, name: str) -> jax.Array:

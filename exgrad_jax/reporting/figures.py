@@ -107,12 +107,9 @@ def examples(block: Block) -> Iterator[Figure]:
     shown = np.argsort(np.isin(broken_by, ["", "clean"]), kind="stable")[:_EXAMPLES]
     if not len(shown):
         return
-    # Measured from the images, since the run's last evaluation may have been under another threat.
     change = (adversarial - clean)[shown]
     largest = float(np.abs(change).max())
-    about = (
-        f"{group.label}, seed {run.seed}, at its last evaluation. No pixel moves by more than {largest * 255:.1f}/255."
-    )
+    about = f"{group.label}, seed {run.seed}, under PGD. No pixel moves by more than {largest * 255:.1f}/255."
     figure, axes = _figure(block, about, 3, len(shown), 5.6)
     for panels, index, difference in zip(axes.T, shown, change, strict=True):
         truth, guess = (textwrap.fill(run.record["classes"][which[index]], 18) for which in (labels, predicted))

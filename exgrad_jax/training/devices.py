@@ -61,7 +61,9 @@ class Devices:
         """The first host's NumPy arrays; the others pass any of the same shapes."""
         if self.hosts == 1:
             return tree
-        return jax.tree.map(lambda own, first: np.array(first, own.dtype), tree, multihost_utils.broadcast_one_to_all(tree))
+        return jax.tree.map(
+            lambda own, first: np.array(first, own.dtype), tree, multihost_utils.broadcast_one_to_all(tree)
+        )
 
     def on_primary(self, act: Callable[[], T]) -> T:
         """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""

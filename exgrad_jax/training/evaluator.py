@@ -2,8 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import hashlib
-import json
 import queue
 import threading
 import time
@@ -19,7 +17,7 @@ from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.training.console import COLUMNS, Screen
 from exgrad_jax.training.devices import Devices
-from exgrad_jax.training.identity import Record
+from exgrad_jax.training.identity import Record, short_hash
 from exgrad_jax.training.interrupts import Stopped, deferred_signals
 from exgrad_jax.training.run import Run, write_arrays
 from exgrad_jax.training.scoring import Scorer, as_floats
@@ -56,7 +54,7 @@ class Evaluator:
             "epsilon": threat.epsilon,
             "seed": scorer.seed,
         }
-        code = hashlib.sha256(json.dumps(self.setting).encode()).hexdigest()[:8]
+        code = short_hash(self.setting)
         self._file = f"evaluations/{trained.checkpoint}-{threat.norm}-{code}.npz"
         self.path = run.path / self._file
 

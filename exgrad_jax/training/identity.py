@@ -45,18 +45,28 @@ def science(record: Record) -> dict[str, Any]:
     """All that can change a run's results, keyed by flag or by the part of the data."""
     settings = Config.from_settings(record).settings()
     names = (field.name for field in dataclasses.fields(Config) if field.name not in INCIDENTAL)
+    if not settings["test_curves"]:
+        settings["test_size"] = None  # then it only says how much of the test set the last evaluation takes
     hashes = record["dataset"]["fingerprint"]
-    return {flag(name): settings[name] for name in names} | {f"{part} images": hashes[part] for part in hashes}
+    parts = {f"{part} images": hashes[part] for part in hashes}
+    if "model_shapes" in record:
+        parts["model shapes"] = record["model_shapes"]
+    return {flag(name): settings[name] for name in names} | parts
 
 
 def differences(stored: Record, given: Record) -> list[str]:
     there, here = science(stored), science(given)
-    return [f"{name} is {there[name]} there and {here[name]} here" for name in here if there[name] != here[name]]
+    both = [name for name in here if name in there]
+    return [f"{name} is {there[name]} there and {here[name]} here" for name in both if there[name] != here[name]]
 
 
-def default_folder(record: Record) -> Path:
+def short_hash(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def default_folder(record: Record, *more: Any) -> Path:
     """The same on every machine, so that running a command again finds its run."""
-    code = hashlib.sha256(json.dumps(science(record), sort_keys=True).encode()).hexdigest()[:8]
+    code = short_hash([science(record), *more])
     radius = [f"r{record['radius']:g}"] if record["radius"] else []
     words = [record["dataset"]["name"], record["model"], record["method"], *radius, f"seed{record['seed']}", code]
     return Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(words)))

@@ -4,12 +4,17 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+import numpy as np
+
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.data.dataset import Dataset
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.architectures import make_plan
 from exgrad_jax.models.network import Network, is_built_in
+from exgrad_jax.programs import equations
 from exgrad_jax.training import identity
+from exgrad_jax.training.checkpoints import digest, named
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.console import Screen
 from exgrad_jax.training.devices import Devices
@@ -67,9 +72,13 @@ def prepare(config: Config, model: Any = None, data: Any = None) -> Job:
     training_attack(config).threat.check_shape(dataset.image_shape)
 
     record = {"format_version": FORMAT_VERSION, **identity.describe(config, dataset), "device": str(devices)}
+    network = network_for(record, model)
+    if not is_built_in(config.model):
+        shapes = named("", jax.eval_shape(network.init))
+        record["model_shapes"] = identity.short_hash({name: leaf.shape for name, leaf in shapes.items()})
     if differing := identity.differences(devices.on_primary(lambda: record), record):
         raise ValueError(f"The first host was given another run than this one: {'; '.join(differing)}.")
-    run = Run(config.out or identity.default_folder(record))
+    run = Run(config.out or identity.default_folder(record, *_likeness(config, network, dataset)))
     stored = devices.on_primary(lambda: stored_record(run))
     if config.precision == "auto":
         record["precision"] = stored["precision"] if stored else "mixed" if devices.has_bfloat16 else "float32"
@@ -85,7 +94,7 @@ def prepare(config: Config, model: Any = None, data: Any = None) -> Job:
             f"Choose a --batch-size that is a multiple of {devices.count}."
         )
     settled = dataclasses.replace(Config.from_settings(record), out=run.path)
-    return Job(settled, record, dataset, network_for(record, model), run, devices, Screen(not devices.is_primary))
+    return Job(settled, record, dataset, network, run, devices, Screen(not devices.is_primary))
 
 
 def check_config(config: Config) -> Config:
@@ -110,6 +119,15 @@ def stored_record(run: Run) -> identity.Record | None:
 def check_same_run(run: Run, stored: identity.Record, record: identity.Record) -> None:
     if differing := identity.differences(stored, record):
         raise ValueError(f"{run.path} holds another run: {'; '.join(differing)}. Choose another --out.")
+
+
+def _likeness(config: Config, network: Network, dataset: Dataset) -> list[Any]:
+    """A model from Python has no name, so its operations and first weights keep it out of another one's folder."""
+    if config.model != FROM_PYTHON:
+        return []
+    weights = network.init()
+    program = jax.make_jaxpr(network.apply)(weights, np.zeros((2, *dataset.image_shape), np.float32))
+    return [[equation.primitive.name for equation in equations(program.jaxpr)], digest(named("", weights))]
 
 
 def _naming_objects(config: Config, model: Any, data: Any) -> Config:

@@ -80,17 +80,19 @@ def test_the_result_carries_no_gradient():
     assert not jax.grad(lambda x: PGD()(linear, x, KEY).sum())(jnp.asarray(X)).any()
 
 
-def test_a_convolution_is_unrolled_on_cpu_and_looped_elsewhere():
-    def attack(x):
-        layout = ("NHWC", "HWIO", "NHWC")
-        convolved = lambda z: jax.lax.conv_general_dilated(z, W[:, :3, :2], (1, 1), "SAME", None, None, layout)  # noqa: E731
-        return PGD(start="none")(lambda z: jnp.sum(convolved(z) ** 2), x, KEY)
+def test_a_convolution_that_is_slow_in_a_cpu_loop_is_unrolled_there():
+    def attack(x, dilation=(2, 2)):
+        def loss(z):
+            layout = ("NHWC", "HWIO", "NHWC")
+            return jnp.sum(jax.lax.conv_general_dilated(z, W[:, :3, :2], (1, 1), "SAME", None, dilation, layout) ** 2)
+
+        return PGD(start="none")(loss, x, KEY)
 
     def loops(function, platform):
         return "stablehlo.while" in jax.jit(function).trace(X).lower(lowering_platforms=(platform,)).as_text()
 
     assert [loops(attack, platform) for platform in ("cpu", "cuda", "tpu")] == [False, True, True]
-    assert loops(lambda x: PGD(start="none")(linear, x, KEY), "cpu")
+    assert loops(lambda x: attack(x, dilation=(1, 1)), "cpu")
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,16 @@ def test_fewer_images_than_a_batch_train_from_python(tmp_path):
     assert all(line["val_margin"] <= line["val_clean"] for line in run.metrics())
 
 
+def test_two_models_from_python_never_share_a_default_folder(data):
+    class Doubled(toys.Tiny):
+        def __call__(self, images, train):
+            return 2 * super().__call__(images, train)
+
+    models = [toys.Tiny(4), toys.Tiny(4), toys.Tiny(4, norm=False), Doubled(4)]
+    first, again, *others = (prepare(Config(data=str(data)), model=model).run.path for model in models)
+    assert first == again and len({first, *others}) == 3
+
+
 def test_an_epoch_has_no_image_twice_and_its_own_order():
     numbers = np.arange(22, dtype=np.int32)
     split = Split(numbers.astype(np.uint8).reshape(22, 1, 1, 1), numbers)

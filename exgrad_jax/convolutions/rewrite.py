@@ -1,0 +1,75 @@
+"""Gives a user's own function the convolutions of `layer`, when JAX runs on a CPU."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from exgrad_jax.convolutions.cpu import Window
+from exgrad_jax.convolutions.layer import convolve
+from exgrad_jax.programs import CHANNELS_LAST
+
+T = TypeVar("T")
+
+_MOST_TAPS = 49  # the program grows with the taps
+
+
+def with_fast_convolutions(function: Callable[..., T]) -> Callable[..., T]:
+    """The same function, to about 5e-5 of each convolution's output, with reverse-mode derivatives only.
+
+    Convolutions at the highest precision stay as they are. So do grouped and dilated ones, and those inside loops.
+    """
+    if jax.default_backend() != "cpu":
+        return function
+
+    def rewritten(*arguments: Any) -> T:
+        program, outputs = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(outputs), _evaluate(program))
+
+    return rewritten
+
+
+def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
+    jaxpr = program.jaxpr
+    if not _has_work(jaxpr):
+        return jax.core.eval_jaxpr(jaxpr, program.consts, *arguments)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
+
+    def read(variables: Any) -> list[Any]:
+        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        primitive, params, operands = equation.primitive, equation.params, read(equation.invars)
+        if _is_plain_convolution(equation):
+            results = [convolve(*operands, Window(params["window_strides"], params["padding"], params["precision"]))]  # type: ignore
+        elif primitive.name == "jit" and _has_work(params["jaxpr"].jaxpr):
+            results = _evaluate(params["jaxpr"], *operands)
+        else:
+            with equation.ctx.manager:
+                result = primitive.bind(*operands, **primitive.get_bind_params(params))
+            results = result if primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def _has_work(jaxpr: core.Jaxpr) -> bool:
+    calls = (equation.params["jaxpr"].jaxpr for equation in jaxpr.eqns if equation.primitive.name == "jit")
+    return any(map(_is_plain_convolution, jaxpr.eqns)) or any(map(_has_work, calls))
+
+
+def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
+    if equation.primitive.name != "conv_general_dilated":
+        return False
+    params = equation.params
+    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    return (
+        params["dimension_numbers"] == CHANNELS_LAST
+        and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+        and params["feature_group_count"] == params["batch_group_count"] == 1
+        and params.get("out_sharding") is None
+        and jax.lax.Precision.HIGHEST not in (params["precision"] or ())
+        and all(array.dtype == jnp.float32 and array.size for array in arrays)
+        and arrays[1].shape[0] * arrays[1].shape[1] <= _MOST_TAPS
+    )

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from exgrad_jax.convolutions.cpu import Window
+from exgrad_jax.convolutions.layer import convolve
+from exgrad_jax.programs import equations, is_slow_in_cpu_loop
+
+ONE = ((1, 1), (1, 1))
+
+
+def by_taps(images, kernel, window):
+    """The output, a cotangent and both gradients in float64, one tap of the kernel at a time."""
+    padded = np.pad(images.astype(float), [(0, 0), *window.padding, (0, 0)])
+    (height, width), (down, across) = np.subtract(padded.shape[1:3], kernel.shape[:2]) + 1, window.strides
+    seen = {(i, j): np.s_[:, i : i + height : down, j : j + width : across] for i, j in np.ndindex(kernel.shape[:2])}
+    out = sum(padded[pixels] @ kernel[tap] for tap, pixels in seen.items())
+    cotangent = np.random.RandomState(1).normal(size=out.shape).astype(np.float32)
+    to_images, to_kernel = np.zeros_like(padded), np.zeros(kernel.shape)
+    for tap, pixels in seen.items():
+        to_images[pixels] += cotangent @ kernel[tap].T
+        to_kernel[tap] = np.einsum("nhwc,nhwo->co", padded[pixels], cotangent)
+    (top, _), (left, _) = window.padding
+    return cotangent, (out, to_images[:, top : top + images.shape[1], left : left + images.shape[2]], to_kernel)
+
+
+def drawn(seed):
+    random = np.random.RandomState(seed)
+    kernel = (*random.randint(1, 6, 2), random.choice([2, 6]), 3)
+    strides = tuple(random.randint(1, 4, 2).tolist()) if seed % 3 else (1, 1)
+    return random.randint(5, 10, 2), kernel, Window(strides, tuple(map(tuple, random.randint(0, 4, (2, 2)).tolist())))
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "window"),
+    [
+        ((8, 8), (3, 3, 32, 32), Window((1, 1), ONE)),
+        ((7, 13), (3, 3, 32, 40), Window((1, 1), ((0, 0), (3, 1)))),
+        ((8, 7), (3, 3, 3, 4), Window((2, 2), ONE)),
+        ((1, 2), (3, 3, 2, 2), Window((2, 2), ONE)),
+        ((6, 5), (1, 1, 8, 4), Window((2, 2), ((0, 0), (0, 0)))),
+        *map(drawn, range(12)),
+    ],
+)
+def test_output_and_gradients_match_the_definition(size, kernel, window):
+    random = np.random.RandomState(0)
+    images, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((2, *size, kernel[2]), kernel))
+    cotangent, expected = by_taps(images, kernel, window)
+
+    @jax.jit
+    def passes(images, kernel):
+        out, backward = jax.vjp(lambda x, k: convolve(x, k, window), images, kernel)
+        return out, *backward(cotangent)
+
+    for found, wanted in zip(passes(images, kernel), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
+
+
+def operations(function, platform):
+    program = jax.make_jaxpr(function)(jnp.ones((2, 8, 8, 32)))
+    return {equation.primitive.name for equation in equations(program.jaxpr, platform)}
+
+
+def test_winograd_is_for_the_cpu_and_gives_way_to_the_highest_precision():
+    def layer(x):
+        return convolve(x, jnp.ones((3, 3, 32, 32)), Window((1, 1), ONE))
+
+    assert "conv_general_dilated" not in operations(layer, "cpu")
+    assert "dot_general" not in operations(layer, "cuda")
+    with jax.default_matmul_precision("highest"):
+        assert "dot_general" not in operations(layer, "cpu")
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (3, 2), (8, 1), (32, 1), (32, 2)])
+def test_input_gradients_stay_fast_in_a_cpu_loop(channels, stride):
+    window = Window((stride, stride), ONE)
+    gradient = jax.grad(lambda x: convolve(x, jnp.ones((3, 3, channels, 32)), window).sum())
+    assert not is_slow_in_cpu_loop(jax.make_jaxpr(gradient)(jnp.ones((2, 8, 8, channels))).jaxpr)
