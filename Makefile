@@ -7,7 +7,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda12)
 .PHONY: run test test-peers lint install
 
 run: install
-	$(BIN)/exgrad train --out=runs/digits
+	$(BIN)/exgrad train --epochs=6 --out=runs/digits
 	$(BIN)/exgrad evaluate runs/digits --test-size=20
 
 test: install

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     trained = open_trained(run, flags.checkpoint)
     image_shape, moments = input_form(record)
     files = pytorch_files(record["model"], trained.weights, moments, image_shape, record["classes"])
-    out = (flags.out or run.path / "export").expanduser()
+    out = (flags.out or run.own_folder("export")).expanduser()
     for name, content in files.items():
         if (out / name).exists() and (out / name).read_bytes() != content:
             raise FileExistsError(f"{out / name} exists with other content. Remove it, or choose another --out.")

@@ -5,10 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
 import tyro
 
 T = TypeVar("T")
@@ -65,7 +63,9 @@ def cache_compilations() -> None:
     """Lets a second start skip compiling, unless the user has set JAX's cache up otherwise."""
     import jax
 
+    from exgrad_jax.data.download import cache_folder
+
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(Path(platformdirs.user_cache_dir("exgrad_jax"), "xla")))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -68,7 +68,7 @@ def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
         params["dimension_numbers"] == CHANNELS_LAST
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["feature_group_count"] == params["batch_group_count"] == 1
-        and params.get("out_sharding") is None
+        and not any(any(array.sharding.spec) for array in arrays)  # explicitly sharded
         and jax.lax.Precision.HIGHEST not in (params["precision"] or ())
         and all(array.dtype == jnp.float32 and array.size for array in arrays)
         and arrays[1].shape[0] * arrays[1].shape[1] <= _MOST_TAPS

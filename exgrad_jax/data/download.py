@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import platformdirs
+
 BASE_URL = "https://www.cs.toronto.edu/~kriz/"
 ARCHIVES = {
     "cifar10": ("cifar-10-binary.tar.gz", "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"),
@@ -12,12 +14,16 @@ ARCHIVES = {
 _TIMEOUT_SECONDS = 10
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("EXGRAD_CACHE") or platformdirs.user_cache_dir("exgrad"))
+
+
 def fetch(name: str) -> Path:
     """The archive's path in the cache. pooch moves a download there only once its checksum is right."""
     import pooch
 
     file, checksum = ARCHIVES[name]
-    url, cache = BASE_URL + file, Path(os.environ.get("EXGRAD_CACHE") or pooch.os_cache("exgrad"))
+    url, cache = BASE_URL + file, cache_folder()
     if not (cache / file).exists():
         print(f"Downloading {url} (about 170 MB) to {cache}", file=sys.stderr)
     pooch.get_logger().setLevel("WARNING")

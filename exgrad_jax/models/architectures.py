@@ -88,9 +88,9 @@ class Classifier(nn.Module):
         if family == "small-cnn":
             for number, layer in enumerate(layers, 1):
                 x = Conv(layer.width, layer.stride, init, name=layer.name)(_activate(x, train, f"bn{number}"))
-            x = _activate(x, train, f"bn{len(layers) + 1}").reshape(len(x), -1)
-            x = nn.Dense(128, use_bias=False, kernel_init=init, dtype=x.dtype, name="hidden")(x)
-            x = _activate(x, train, "bn")
+            x = _activate(x, train, f"bn{len(layers) + 1}")
+            # Scaled to the length of one pixel's features, or the head would be unstable at a learning rate of 0.1.
+            x = x.reshape(len(x), -1).astype(images.dtype) / (x.shape[1] * x.shape[2]) ** 0.5
         else:
             for layer in layers:
                 shortcut = "convShortcut" if family == "wrn" else "shortcut_0"

@@ -17,7 +17,9 @@ _COEFFICIENTS = {
     "norm_ratio": "norm ratio",
 }
 _UNPUBLISHED = "The paper does not publish its 100 ImageNet classes, so its figures are on other images."
-_UNNAMED = "These models were passed from Python, so their run folders cannot show that they are one architecture."
+_UNNAMED = (
+    "These models were passed from Python, so their run folders show only that their weights have the same shapes."
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""A run's curves: TensorBoard scalars as it goes, and a picture when it ends or stops."""
+"""A run's curves: metrics.jsonl and TensorBoard scalars as it goes, and a picture when it ends or stops."""
 
 import io
-from pathlib import Path
+import json
 
 import numpy as np
 
 from exgrad_jax.training.history import Line
-from exgrad_jax.training.run import write_whole
+from exgrad_jax.training.run import Run, append, write_whole
 
+_EVENTS = "tensorboard/events.out.tfevents.exgrad"
 _PANELS = {
     "accuracy, %": ("val_clean", "val_pgd", "test_clean", "test_pgd", "train_pgd"),
     "adversarial loss": ("loss",),
@@ -15,16 +16,19 @@ _PANELS = {
 }
 
 
-class Scalars:
-    """One event file, which starts again from the history so that a resumed run has each epoch once."""
+def rewrite_history(run: Run, history: list[Line]) -> None:
+    """Starts both logs again from a checkpoint's history, so that a resumed run has each epoch once."""
+    write_whole(run.path / "metrics.jsonl", b"".join(map(_text, history)))
+    write_whole(run.path / _EVENTS, b"".join(map(_event, history)))
 
-    def __init__(self, folder: Path, history: list[Line]) -> None:
-        self._path = folder / "events.out.tfevents.exgrad"
-        write_whole(self._path, b"".join(map(_event, history)))
 
-    def add(self, line: Line) -> None:
-        with self._path.open("ab") as file:
-            file.write(_event(line))
+def append_history(run: Run, line: Line) -> None:
+    append(run.path / "metrics.jsonl", _text(line))
+    append(run.path / _EVENTS, _event(line))
+
+
+def _text(line: Line) -> bytes:
+    return (json.dumps(line) + "\n").encode()
 
 
 def _event(line: Line) -> bytes:
@@ -39,7 +43,7 @@ def _event(line: Line) -> bytes:
     return b"".join(part + masked_crc32c(part).to_bytes(4, "little") for part in parts)
 
 
-def draw_curves(path: Path, history: list[Line]) -> None:
+def draw_curves(run: Run, history: list[Line]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -56,4 +60,4 @@ def draw_curves(path: Path, history: list[Line]) -> None:
         axes.grid(alpha=0.3)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
-    write_whole(path, picture.getvalue())
+    write_whole(run.path / "curves.png", picture.getvalue())

@@ -11,7 +11,7 @@ import numpy as np
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.training import history
 from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints, named
-from exgrad_jax.training.curves import Scalars, draw_curves
+from exgrad_jax.training.curves import append_history, draw_curves, rewrite_history
 from exgrad_jax.training.feed import Batches, feed
 from exgrad_jax.training.interrupts import Interrupts, Stopped, deferred_signals
 from exgrad_jax.training.job import Job
@@ -37,10 +37,7 @@ class Epochs:
 
     def run(self) -> None:
         job, config = self.job, self.job.config
-        scalars = None
-        if job.devices.is_primary:
-            job.run.write_metrics(self.history)
-            scalars = Scalars(job.run.path / "tensorboard", self.history)
+        job.devices.on_primary(lambda: rewrite_history(job.run, self.history))
         with (
             deferred_signals() as self._interrupts,
             feed(config, job.dataset.train, job.batch_size, self.steps_taken, job.devices) as batches,
@@ -54,16 +51,15 @@ class Epochs:
                     self.history.append(line)
                     self._figures, self._seconds = [], 0.0
                     self._save()
-                    if scalars:
-                        job.run.append_metrics(line)
-                        scalars.add(line)
+                    if job.devices.is_primary:
+                        append_history(job.run, line)
                     job.screen.epoch(line, config.epochs, job.steps_per_epoch * job.batch_size)
                     if warning := history.collapse(self.history):
                         job.screen.warn(warning)
             finally:
                 if job.devices.is_primary:
                     self._checkpoints.wait()
-                    draw_curves(job.run.path / "curves.png", self.history)
+                    draw_curves(job.run, self.history)
 
     def _train(self, batches: Batches, advance: Callable[..., None]) -> None:
         """The rest of an epoch's steps."""
@@ -86,7 +82,8 @@ class Epochs:
 
     def _read(self, row: np.ndarray) -> None:
         figures = dict(zip(FIGURES, row, strict=True))
-        if not figures["finite"] or np.isinf(figures["loss"]):
+        attacked = not np.isnan(figures["train_pgd"])  # training on clean images alone has no adversarial loss
+        if not figures["finite"] or (attacked and not np.isfinite(figures["loss"])):
             kept = "The last good checkpoint and the best one are kept." if self._checkpoints.names() else ""
             raise FloatingPointError(
                 f"The loss or the weights became non-finite at step {self.steps_taken + 1}, in epoch "

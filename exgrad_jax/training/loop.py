@@ -11,8 +11,9 @@ from exgrad_jax.method.trees import Tree
 from exgrad_jax.models.network import Weights, is_built_in
 from exgrad_jax.training import cost
 from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints, epoch_name
-from exgrad_jax.training.config import Config
+from exgrad_jax.training.config import Config, flag
 from exgrad_jax.training.console import command, duration, threat_text
+from exgrad_jax.training.curves import draw_curves, rewrite_history
 from exgrad_jax.training.devices import idle_gpu, join_hosts, memory_advice
 from exgrad_jax.training.epochs import Epochs
 from exgrad_jax.training.evaluator import Evaluator
@@ -80,12 +81,25 @@ def _introduce(job: Job) -> None:
         passes = job.total_steps * job.batch_size * cost.passes_per_step(config)
         flops = passes * cost.forward_flops(job.network, dataset.image_shape)
         if flops > 1e14 and (seconds := cost.rough_seconds(flops)) > 3600:
-            small = ["--model=small-cnn", "--epochs=2", f"--train-size={min(len(dataset.train), 10_000)}"]
-            small += [f"--test-size={min(job.test_images, 1000)}", *(["--image-size=32"] if config.image_size else [])]
             job.screen.warn(
                 f"On this CPU the run will take roughly {duration(seconds)}. This one finishes in minutes:\n  "
-                + command("exgrad", "train", f"--data={config.data}", *small)
+                + _small_command(job)
             )
+
+
+def _small_command(job: Job) -> str:
+    config = job.config
+    settings = {
+        "data": config.data.replace(FROM_PYTHON, "PATH"),
+        "class_list": config.class_list,
+        "class_count": config.class_count,
+        "image_size": 32 if max(job.dataset.image_shape[:2]) > 32 else None,
+        "model": "small-cnn",
+        "epochs": 2,
+        "train_size": min(len(job.dataset.train), 10_000),
+        "test_size": min(job.test_images, 1000),
+    }
+    return command("exgrad", "train", *(f"{flag(name)}={value}" for name, value in settings.items() if value))
 
 
 def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
@@ -94,7 +108,10 @@ def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
     steps_taken = len(start.history) * job.steps_per_epoch + len(start.figures)
     if steps_taken:
         job.screen.say(f"Going on from step {steps_taken:,} of {job.total_steps:,}.")
-    if len(start.history) == config.epochs and devices.on_primary(lambda: job.run.metrics() == start.history):
+    if len(start.history) == config.epochs:
+        if devices.is_primary:  # it may have been killed before its last epoch reached these
+            rewrite_history(job.run, start.history)
+            draw_curves(job.run, start.history)
         return start.history
 
     build = jax.jit(functools.partial(make_state, config, job.total_steps), out_shardings=devices.copied)

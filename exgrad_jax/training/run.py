@@ -65,16 +65,17 @@ class Run:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         write_whole(self.path / name, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
 
-    def write_metrics(self, history: list[Line]) -> None:
-        write_whole(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in history).encode())
-
-    def append_metrics(self, line: Line) -> None:
-        with _naming(self.path / "metrics.jsonl") as path, path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+    def own_folder(self, name: str) -> Path:
+        """A sub-folder to write in. In a run from someone else, a link could lead anywhere."""
+        if (self.path / name).is_symlink():
+            raise ValueError(f"{self.path / name} is a link, and nothing is written through one. Make it a folder.")
+        return self.path / name
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other processes out; the system frees a dead one's lock. A folder that stays empty is removed."""
+        for name in ("checkpoints", "evaluations", "tensorboard"):
+            self.own_folder(name)
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
@@ -113,6 +114,11 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.replace(path)
 
 
+def append(path: Path, content: bytes) -> None:
+    with _naming(path), path.open("ab") as file:
+        file.write(content)
+
+
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     np.savez_compressed(buffer, **arrays)
@@ -120,8 +126,8 @@ def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[Path]:
+def _naming(path: Path) -> Iterator[None]:
     try:
-        yield path
+        yield
     except OSError as error:
         raise OSError(f"{path} could not be written: {error.strerror}.") from error

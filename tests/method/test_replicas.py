@@ -20,7 +20,9 @@ X, Y = batch(classes=3)  # so few classes that the median of the whole batch cou
 def step(params, inputs, labels, axis_name=None, response="probe"):
     def loss_fn(params, statistics, inputs, labels):  # it centres each pixel over the batch, as BatchNorm would
         mean = jax.lax.pmean(inputs.mean(0), axis_name) if axis_name else inputs.mean(0)
-        loss, logits = mlp_loss(params, inputs - mean + 0.5, labels)
+        layout = ("NHWC", "HWIO", "NHWC")
+        maps = jax.lax.conv_general_dilated(inputs - mean, params["conv"], (2, 2), "SAME", dimension_numbers=layout)
+        loss, logits = mlp_loss(params, maps + 0.5, labels)
         return loss, (logits, inputs.mean())
 
     tx = exgrad_transform(attack=PGD(steps=2, start="none"), response=response, axis_name=axis_name, model_state=0.0)
@@ -29,7 +31,10 @@ def step(params, inputs, labels, axis_name=None, response="probe"):
 
 
 def compare():
-    params, mesh = mlp(classes=3), Mesh(jax.devices(), ("data",))
+    params, mesh = (
+        mlp(classes=3) | {"conv": jnp.sin(jnp.arange(36.0)).reshape(3, 3, 1, 4)},
+        Mesh(jax.devices(), ("data",)),
+    )
 
     def check(found, expected):
         assert_close(found[0], expected[0], 1e-3)

@@ -1,6 +1,7 @@
 """Run folders with chosen numbers, written without training."""
 
 import csv
+import json
 
 import numpy as np
 
@@ -21,7 +22,8 @@ def write_run(path, figures=None, *, dataset=None, classes=tuple("abcdefghij"), 
     run = Run(path)
     about = {"format_version": FORMAT_VERSION, "classes": list(classes), "device": "1 x cpu"}
     run.write_json("config.json", config.settings() | about | {"dataset": data | (dataset or {})})
-    run.write_metrics([_line(config, epoch) | (curve(epoch) if curve else {}) for epoch in range(1, config.epochs + 1)])
+    lines = (_line(config, epoch) | (curve(epoch) if curve else {}) for epoch in range(1, config.epochs + 1))
+    (run.path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for images, values in (figures or {100: FIVE}).items() if finished else ():
         evaluated(run, images, values)
     return run

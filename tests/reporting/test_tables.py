@@ -51,6 +51,15 @@ def test_runs_that_differ_beyond_the_seed_stay_apart_and_say_how(tmp_path, chang
     assert said in shown["70.00"] and said not in shown["80.00"]
 
 
+def test_own_models_of_one_name_and_other_shapes_stay_apart(tmp_path):
+    for seed, shapes in enumerate(("aaaa", "bbbb")):
+        run = write_run(tmp_path / shapes, model="nets:net", seed=seed)
+        run.write_json("config.json", run.record() | {"model_shapes": shapes})
+    assert [cells[:2] for cells in lines(tmp_path)] == [
+        [f"ExGrad, R=1, model shapes {s}", "1"] for s in ("aaaa", "bbbb")
+    ]
+
+
 def test_a_setting_that_the_method_ignores_splits_nothing(tmp_path):
     write_run(tmp_path / "a", method="awp", radius=0.8)
     write_run(tmp_path / "b", method="awp", radius=1.2, seed=1)

@@ -1,15 +1,18 @@
+import dataclasses
 import shutil
 import signal
 import time
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from exgrad_jax import load_model, train
+from exgrad_jax import evaluate, load_model, train
 from exgrad_jax.cli import main
 from exgrad_jax.training import checkpoints, step
 from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints
 from exgrad_jax.training.interrupts import Stopped
+from exgrad_jax.training.job import prepare
 from exgrad_jax.training.run import Run
 from tests import processes, toys
 from tests.training import runs
@@ -75,10 +78,31 @@ def test_a_users_nnx_model_with_dropout_resumes_exactly(data, tmp_path, monkeypa
     whole, broken = (runs.config(data, tmp_path / n, model="tests.toys:Dropping", epochs=2) for n in ("a", "b"))
     stop_after(monkeypatch, broken, 6)
     runs.assert_identical(train(broken), train(whole))
+    assert evaluate(whole.out, model=whole.model, attacks="apgd-ce")["apgd_ce"] <= Run(whole.out).results()["pgd"]
     with pytest.raises(ValueError, match="never imports code by itself.*--model=tests.toys:Dropping"):
         load_model(whole.out)
     with pytest.raises(ValueError, match="not the model that the run trained"):
         load_model(whole.out, model=runs.MODEL)
+
+
+def test_a_run_on_streamed_files_resumes_exactly_with_other_workers(tmp_path, monkeypatch):
+    arrays = toys.stripes(train=52)
+    for number, (image, label) in enumerate(zip(arrays["x_train"], arrays["y_train"], strict=True)):
+        (folder := tmp_path / "files" / f"class {label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[..., 0]).resize((10 + number % 7, 12)).save(folder / f"{number}.jpg")
+    settings = {"image_size": 6, "augment": "resized-crop,flip", "epochs": 3, "method": "pgd-at"}
+    whole, broken = (runs.config(tmp_path / "files", tmp_path / name, **settings) for name in "ab")
+    stop_after(monkeypatch, broken, 3)
+    runs.assert_identical(train(dataclasses.replace(broken, workers=0)), train(whole))
+
+
+def test_nothing_is_written_through_a_link(copy, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    shutil.rmtree(copy / "evaluations")
+    (copy / "evaluations").symlink_to(elsewhere)
+    with pytest.raises(ValueError, match="is a link"):
+        evaluate(copy, model=runs.MODEL)
+    assert not list(elsewhere.iterdir())
 
 
 def test_a_finished_run_says_so_and_changes_nothing(data, copy, capsys):
@@ -101,8 +125,6 @@ def test_another_experiment_is_refused_with_the_difference(data, copy, tmp_path)
 
 
 def test_a_resumed_run_keeps_its_precision(data, copy):
-    from exgrad_jax.training.job import prepare
-
     runs.edit_json(copy / "config.json", precision="mixed")
     assert prepare(runs.config(data, copy)).config.precision == "mixed"
 

@@ -41,11 +41,12 @@ class Classifier(nn.Module):
             if family == "small-cnn":
                 self._place(f"bn{number}", nn.BatchNorm2d(features))
             height, width, channels = -(-height // stride), -(-width // stride), features
-        if family == "small-cnn":
-            self.hidden, channels = nn.Linear(height * width * channels, 128, bias=False), 128
-        self.last_norm = "bn1" if family == "wrn" else "bn"
+        self.last_norm = {"wrn": "bn1", "preact-resnet": "bn"}.get(family, f"bn{len(layers) + 1}")
         self.head = "linear" if family == "preact-resnet" else "fc"
-        self._place(self.last_norm, nn.BatchNorm1d(channels) if family == "small-cnn" else nn.BatchNorm2d(channels))
+        if family == "small-cnn":
+            channels *= height * width
+        else:
+            self._place(self.last_norm, nn.BatchNorm2d(channels))
         self._place(self.head, nn.Linear(channels, len(classes)))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -54,8 +55,8 @@ class Classifier(nn.Module):
         if self.family == "small-cnn":
             for number, name in enumerate(self.names, 1):
                 x = layer(name)(F.relu(layer(f"bn{number}")(x)))
-            x = F.relu(layer(f"bn{len(self.names) + 1}")(x)).permute(0, 2, 3, 1).flatten(1)
-            return layer(self.head)(F.relu(layer(self.last_norm)(self.hidden(x))))
+            x = F.relu(layer(self.last_norm)(x)) / (x.shape[2] * x.shape[3]) ** 0.5
+            return layer(self.head)(x.permute(0, 2, 3, 1).flatten(1))
         for name in self.names:
             x = layer(name)(x)
         return layer(self.head)(F.relu(layer(self.last_norm)(x)).mean((2, 3)))
