@@ -66,6 +66,7 @@ def main() -> None:
     images, ours, theirs = as_floats(test.images(np.arange(len(test)))), load_model(run), exported(run)
     print(f"{timing.hardware()}, torch {torch.__version__}; {len(test)} images")
     for norm in flags.norms:
+        alone: list[Any] = []
         for name in flags.attacks:
             attacks, epsilon = ATTACKS if name == "whole" else (name,), DEFAULT_EPSILON[norm]
             jax.clear_caches()
@@ -79,6 +80,10 @@ def main() -> None:
                 f"{peer_seconds:.0f} s: {peer_seconds / own_seconds:.2f}x, {(robust != peer).sum()} verdicts differ",
                 flush=True,
             )
+            alone += [] if name == "whole" else [(robust, peer)]
+        if len(alone) == len(ATTACKS):
+            robust, peer = np.all(alone, 0)
+            print(f"{norm:5}worst of the four: ours {robust.mean():.1%}, pyautoattack {peer.mean():.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from jax import lax
 from exgrad_jax.convolutions import winograd
 from exgrad_jax.convolutions.winograd import Padding, pad
 
+_THIN = 4  # channels, as in a network's first layer
+
 
 class Window(NamedTuple):
     strides: tuple[int, int]
@@ -34,7 +36,7 @@ def direct_kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.
 def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = False) -> jax.Array:
     if _winograd_wins(images, kernel, window) and not exact:
         return winograd.convolve(images, kernel, window.padding)
-    if _patches_win(kernel, window):
+    if _patches_win(kernel, window) and kernel.shape[2] > _THIN:  # copying three channels at a time is slow
         patches = _patches(images, kernel, window)
         return (lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)).reshape(*patches.shape[:3], -1)
     return direct(images, kernel, window)
@@ -70,7 +72,7 @@ def _winograd_wins(images: jax.Array, kernel: jax.Array, window: Window) -> bool
 
 def _patches_win(kernel: jax.Array, window: Window) -> bool:
     """They are a copy of the images for each tap of the kernel, which is cheap only in these cases."""
-    return window.strides != (1, 1) or kernel.shape[2] <= 4 or kernel.shape[:2] == (1, 1)
+    return window.strides != (1, 1) or kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1)
 
 
 def _patches(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:

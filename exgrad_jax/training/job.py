@@ -60,6 +60,7 @@ class Job:
         attack = PGD(config.epsilon, steps=config.eval_attack_steps, norm=config.norm)
         # On a CPU smaller batches are no slower, and waste less on the last one's padding.
         size = min(self.batch_size, 64) if self.devices.is_cpu else self.batch_size
+        size = min(size, max(len(self.dataset.val), self.test_images))
         return Scorer(self.network, attack, self.devices, size, compiler_options=self.compiler_options)
 
 
