@@ -39,6 +39,8 @@ def main(arguments: list[str]) -> None:
     image_shape, moments = input_form(record)
     files = pytorch_files(record["model"], trained.weights, moments, image_shape, record["classes"])
     out = (flags.out or run.own_folder("export")).expanduser()
+    if out.is_file():
+        raise ValueError(f"--out={out} is a file. Name a folder.")
     for name, content in files.items():
         if (out / name).exists() and (out / name).read_bytes() != content:
             raise FileExistsError(f"{out / name} exists with other content. Remove it, or choose another --out.")

@@ -56,6 +56,8 @@ def read_folders(root: Path, side: int, class_list: str | Path | None, class_cou
                 f"{parts[part]} has the class {extra[0]!r}, which {parts['train']} lacks. "
                 "Add it there, or leave it out with --class-list."
             )
+    if not folders["train"]:
+        raise ValueError(f"{root} holds no data: no CIFAR copy, no .npz file, and no images as CLASS/FILE.")
     classes = choose(tuple(sorted(folders["train"])), class_list, class_count)
     check_classes(root, len(classes))
     if parts["train"] == root:

@@ -2,7 +2,7 @@
 
 import base64
 import os
-import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import matplotlib
 from exgrad_jax import __version__
 from exgrad_jax.reporting import figures, formats
 from exgrad_jax.reporting.blocks import Block, arrange
+from exgrad_jax.reporting.placing import place
 from exgrad_jax.reporting.runs import read_runs
 from exgrad_jax.reporting.tables import make_tables
 
@@ -21,18 +22,19 @@ _FIGURES = {
     "figure3": ("The clean gradient's part (the paper's Figure 3)", figures.coefficient_curves),
     "examples": ("Adversarial images", figures.examples),
 }
-_OURS = re.compile(rf"({'|'.join(_FIGURES)})-\d+\.(png|pdf)|coefficients\.(md|csv|tex)")
 
 
 def write_report(paths: Sequence[str | os.PathLike[str]], out: Path) -> list[str]:
     """Returns a line for each run that is left out."""
     settings, left_out = read_runs(paths)
-    blocks = arrange(settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write(arrange(settings), left_out, Path(scratch))
+        place(Path(scratch), out)
+    return left_out
+
+
+def _write(blocks: list[Block], left_out: list[str], out: Path) -> None:
     layouts = [formats.lay_out(table, left_out) for table in make_tables(blocks)]
-    out.mkdir(parents=True, exist_ok=True)
-    for path in out.iterdir():
-        if _OURS.fullmatch(path.name):  # an earlier report's would pass for this one's
-            path.unlink()
     for layout in layouts:
         texts = {"md": formats.as_markdown(layout), "tex": formats.as_latex(layout)}
         for suffix, text in (texts | {"csv": formats.as_csv(layout.table, left_out)}).items():
@@ -45,7 +47,6 @@ def write_report(paths: Sequence[str | os.PathLike[str]], out: Path) -> list[str
         layouts=layouts, pictures=pictures, runs=runs, numbers=numbers, version=__version__
     )
     (out / "index.html").write_text(page, "utf-8")
-    return left_out
 
 
 def _draw(name: str, blocks: list[Block], out: Path) -> list[tuple[str, str]]:

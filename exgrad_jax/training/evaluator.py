@@ -87,7 +87,7 @@ class Evaluator:
             elif name in STAGES and "autoattack" in columns:
                 self._complete(name, self.verdicts.untried(name, count, after=STAGES[: STAGES.index(name)]))
         self._save()
-        summary = self.verdicts.summary(count, self._record["classes"], "autoattack" in columns)
+        summary = self.verdicts.summary(count, self._record["classes"], columns)
         warnings = list(self.verdicts.warnings)
         if {"fab_t", "square"} <= summary["cumulative"].keys():
             lost = summary["cumulative"]["fab_t"] - summary["cumulative"]["square"]
@@ -140,7 +140,7 @@ class Evaluator:
             self._screen.bar(COLUMNS[name], len(own)) as advance,
             contextlib.closing(self._attack(name, own)) as results,
         ):
-            self._screen.say(f"{COLUMNS[name]} on {len(indices):,} images")
+            self._screen.say(f"{COLUMNS[name]}: {len(indices):,} to attack")
             for done, broken, _ in results:
                 self.verdicts.table[name][done] = np.where(broken, BROKEN, SURVIVED)
                 advance(len(done))

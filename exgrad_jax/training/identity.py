@@ -56,8 +56,11 @@ def science(record: Record) -> dict[str, Any]:
 
 def differences(stored: Record, given: Record) -> list[str]:
     there, here = science(stored), science(given)
-    both = [name for name in here if name in there]
-    return [f"{name} is {there[name]} there and {here[name]} here" for name in both if there[name] != here[name]]
+    names = [name for name in here if name in there and there[name] != here[name]]
+    found = [f"{name} is {there[name]} there and {here[name]} here" for name in names if name.startswith("--")]
+    if parts := [name.removesuffix(" images") for name in names if name.endswith(" images")]:
+        found.append(f"the {', '.join(parts)} images differ ({stored['data']} there, {given['data']} here)")
+    return found + (["the model's weights have other shapes"] if "model shapes" in names else [])
 
 
 def short_hash(content: Any) -> str:

@@ -73,7 +73,8 @@ def _introduce(job: Job) -> None:
         f"data    {dataset.name}, {len(dataset.classes)} classes, {' x '.join(map(str, dataset.image_shape))}: "
         f"{len(dataset.train):,} images to train on, {len(dataset.val):,} held out, {job.test_images:,} to test"
     )
-    say(f"method  {config.method}{radius}, {threat_text(config.norm, job.record['epsilon'])}, {config.epochs} epochs")
+    say(f"method  {config.method}{radius}, {threat_text(config.norm, job.record['epsilon'])}")
+    say(f"steps   {config.epochs} x {job.steps_per_epoch:,}, of {job.batch_size:,} images each")
     say(f"folder  {job.run.path}")
     if gpu := idle_gpu():
         job.screen.warn(f'This machine has an {gpu}, but JAX is not using it. Install: pip install "jax[cuda12]"')

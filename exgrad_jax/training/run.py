@@ -35,7 +35,8 @@ class Run:
     def record(self) -> dict[str, Any]:
         """config.json: every setting, `classes`, `dataset`, `versions` and `device`."""
         if not self.exists():
-            raise FileNotFoundError(f"{self.path} is not a run folder: it has no config.json.")
+            cause = "it has no config.json" if self.path.exists() else "it does not exist"
+            raise FileNotFoundError(f"{self.path} is not a run folder: {cause}.")
         record = self._read("config.json")
         version = record.get("format_version")
         if not isinstance(version, int) or "dataset" not in record:

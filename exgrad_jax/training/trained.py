@@ -66,7 +66,7 @@ def open_trained(run: Run, which: str = "best", model: Any = None) -> Trained:
     if model is None and not is_built_in(record["model"]):
         hint = "module:factory" if record["model"] == FROM_PYTHON else record["model"]
         raise ValueError(
-            f"{run.path} trained a model of its owner's, and a run folder never imports code by itself. "
+            f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
     network = network_for(record, model)

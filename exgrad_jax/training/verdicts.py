@@ -46,11 +46,12 @@ class Verdicts:
         survived = np.all([self.table[name][:count] == SURVIVED for name in ("clean", *attacks)], 0)
         return survived if np.all(survived | self._broken(attacks, count)) else None
 
-    def summary(self, count: int, classes: list[str], autoattack: bool = False) -> dict[str, Any]:
-        """Accuracies in % on the first `count` images. AutoAttack's is given if it was asked for, or has run."""
-        columns = {name: self.survivors((name,), count) for name in ALONE}
-        autoattack |= bool(np.any(self.table["square"][:count] != UNTRIED))
-        columns["autoattack"] = self.survivors(STAGES, count) if autoattack else None
+    def summary(self, count: int, classes: list[str], asked: Iterable[str] = ()) -> dict[str, Any]:
+        """Accuracies in % on the first `count` images. An attack that never ran has none, unless it was `asked` for."""
+        tried = {name for name in ALONE if np.any(self.table[name][:count] != UNTRIED)}
+        wanted = {*asked, *tried, *(["autoattack"] if "square" in tried else [])}
+        attacks = {name: (name,) for name in ALONE} | {"autoattack": STAGES}
+        columns = {name: self.survivors(own, count) if name in wanted else None for name, own in attacks.items()}
         known = {name: column for name, column in columns.items() if column is not None}
         stages = {name: self.survivors(STAGES[: i + 1], count) for i, name in enumerate(STAGES)}
         members = {label: self.labels[:count] == label for label in np.unique(self.labels[:count])}

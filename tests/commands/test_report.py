@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -7,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from exgrad_jax.commands.report import main
+from exgrad_jax.reporting.placing import place
 from tests.reporting.folders import read_csv, write_examples, write_run
 
 NAME = "=1+1 <b>x a_b & 5% $\\bad{$ |*y*"
@@ -36,9 +38,6 @@ def out(tmp_path_factory):
     write_run(root / "runs/late", finished=False)
     (root / "runs/export").mkdir()
     (root / "runs/export/config.json").write_text("{}")
-    (root / "out").mkdir()
-    for name in ("figure2-7.png", "mine.png"):
-        (root / "out" / name).touch()
     program = "import sys; from exgrad_jax.cli import main; main(); assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, "report", root / "runs", f"--out={root / 'out'}"], check=True)
     return root / "out"
@@ -80,8 +79,22 @@ def test_every_format_says_what_chose_the_checkpoint_and_what_is_left_out(out, n
     assert "ON THE TEST SET" in text and "unfinished" in text
 
 
-def test_an_earlier_reports_figures_go_and_other_files_stay(out):
-    assert not (out / "figure2-7.png").exists() and (out / "mine.png").exists() and (out / "figure2-1.pdf").exists()
+def test_an_earlier_reports_files_go_and_no_other_is_touched(out, tmp_path):
+    again, new = shutil.copytree(out, tmp_path / "again"), tmp_path / "new"
+    new.mkdir()
+    (new / "index.html").write_text("new")
+    for name in ("radius-7.png", "accuracy.csv"):  # one of the user's own, and one that they have edited
+        (again / name).write_text("mine")
+    place(new, again)
+    assert {path.name: path.read_text() for path in again.glob("[!.]*")} == {
+        "index.html": "new",
+        "radius-7.png": "mine",
+        "accuracy.csv": "mine",
+    }
+    (new / "accuracy.csv").write_text("new")
+    with pytest.raises(FileExistsError, match="accuracy.csv is not as a report left it"):
+        place(new, again)
+    assert (again / "accuracy.csv").read_text() == "mine"
 
 
 def test_nothing_to_report_is_a_short_error_that_writes_nothing(tmp_path):

@@ -116,7 +116,7 @@ def test_another_experiment_is_refused_with_the_difference(data, copy, tmp_path)
     before = runs.snapshot(copy)
     with pytest.raises(ValueError, match="--radius is 1.0 there and 0.8 here; --seed is 0 there and 1 here"):
         train(runs.config(data, copy, radius=0.8, seed=1))
-    with pytest.raises(ValueError, match="train images is .* there and .* here"):
+    with pytest.raises(ValueError, match=r"the train, val, test images differ \(.*stripes.npz there"):
         train(runs.config(data, copy), data=toys.stripes(seed=1))
     assert runs.snapshot(copy) == before
     (copy / "config.json").unlink()
