@@ -51,7 +51,7 @@ class Config:
     norm: Literal["linf", "l2"] = "linf"
     """The attack's norm."""
     epsilon: float | None = None
-    """The attack's radius, for pixels in [0, 1], as a number or a fraction. By default 8/255 for linf and 0.5 for l2."""
+    """The attack's radius for pixels in [0, 1], such as 4/255. By default 8/255 for linf and 0.5 for l2."""
     attack_steps: int = 10
     """PGD steps in training."""
     step_size: float | None = None

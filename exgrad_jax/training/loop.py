@@ -169,7 +169,7 @@ def _test(job: Job, checkpoints: Checkpoints, history: list[Line]) -> None:
     evaluator = Evaluator(job.run, job.record, trained, dataset.test, job.test_images, job.scorer, job.screen)
     few = cost.apgd_images(config, len(dataset.train), len(dataset.classes), job.test_images)
     attacked = evaluator.measure(("pgd", "apgd_ce", "apgd_t"), few)
-    whole = evaluator.measure(("pgd",), job.test_images)
+    whole = attacked if few == job.test_images else evaluator.measure(("pgd",), job.test_images)
     evaluator.save_examples()
 
     def finish() -> None:
