@@ -29,7 +29,7 @@ _IN_NAME = {
 }
 _HASHES = ("train images", "val images", "test images", "model shapes")
 # Test curves change no weight, so they are named only where nothing else tells two rows apart.
-_SAID_ELSEWHERE = {*_OF_BLOCK, *_IN_NAME, "--method", "--match-norm", "--test-curves"}
+_SAID_ELSEWHERE = {*_OF_BLOCK, *_IN_NAME, "--method", "--match-norm", "--test-curves", "--test-size"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -139,6 +139,9 @@ class Checkpoints:
             shutil.rmtree((self.folder / name).rename(self.folder / f"{name}.orbax-checkpoint-tmp"))
 
     def _write(self, checkpoint: Checkpoint) -> None:
+        # When Orbax finds that out by itself, it prints a traceback for every array.
+        if shutil.disk_usage(self.folder.parent).free < sum(a.nbytes for a in checkpoint.arrays.values()) + 2**20:
+            raise OSError("No space left on device")
         texts = {"notes": checkpoint.notes, "digest": digest(checkpoint.arrays, checkpoint.notes)}
         encoded = {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
         _orbax().save(self.folder / checkpoint.name, {"arrays": checkpoint.arrays, **encoded})

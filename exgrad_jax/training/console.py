@@ -59,7 +59,7 @@ class Screen:
         left = f", {duration(line['seconds'] * (epochs - line['epoch']))} left" if line["epoch"] < epochs else ""
         self.say(
             f"epoch {line['epoch']}/{epochs}  {loss}val clean {line['val_clean']:.1f}%  PGD {line['val_pgd']:.1f}%  "
-            f"beta ({beta})  {images / line['seconds']:,.0f} images/s{left}"
+            f"beta ({beta})  {_rate(images / line['seconds'])}{left}"
         )
 
     def evaluations(self, records: list[dict[str, Any]], by_class: bool = False) -> None:
@@ -92,7 +92,11 @@ class Screen:
 
 class _Speed(progress.ProgressColumn):
     def render(self, task: progress.Task) -> Text:
-        return Text(f"{task.speed:,.{int(task.speed < 100)}f} images/s" if task.speed else "")
+        return Text(_rate(task.speed) if task.speed else "")
+
+
+def _rate(images_a_second: float) -> str:
+    return f"{images_a_second:,.{int(images_a_second < 100)}f} images/s"
 
 
 def threat_text(norm: str, epsilon: float) -> str:

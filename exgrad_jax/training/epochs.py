@@ -1,6 +1,7 @@
 """The epoch loop: steps, validation and checkpoints, from wherever the run last stopped."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +60,8 @@ class Epochs:
             finally:
                 if job.devices.is_primary:
                     self._checkpoints.wait()
-                    draw_curves(job.run, self.history)
+                    with contextlib.suppress(OSError):  # a picture must not hide why the run is ending
+                        draw_curves(job.run, self.history)
 
     def _train(self, batches: Batches, advance: Callable[..., None]) -> None:
         """The rest of an epoch's steps."""

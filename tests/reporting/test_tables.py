@@ -60,6 +60,12 @@ def test_own_models_of_one_name_and_other_shapes_stay_apart(tmp_path):
     ]
 
 
+def test_the_test_size_is_in_its_column_and_not_in_a_rows_name(tmp_path):
+    write_run(tmp_path / "a", radius=0.8, test_size=100)
+    write_run(tmp_path / "b", test_size=100, test_curves=True)
+    assert [cells[:3] for cells in lines(tmp_path)] == [["ExGrad, R=0.8", "1", "100"], ["ExGrad, R=1", "1", "100"]]
+
+
 def test_a_setting_that_the_method_ignores_splits_nothing(tmp_path):
     write_run(tmp_path / "a", method="awp", radius=0.8)
     write_run(tmp_path / "b", method="awp", radius=1.2, seed=1)

@@ -51,15 +51,13 @@ def test_an_early_best_survives_a_resume_and_a_damaged_checkpoint(data, unbroken
 
 
 def test_a_failed_last_save_is_an_error_and_the_one_before_still_loads(data, unbroken, tmp_path, monkeypatch):
-    write = Checkpoints._write
+    usage = shutil.disk_usage
 
-    def disk_fills(self, checkpoint):
-        if checkpoint.name == "epoch-0004":
-            raise OSError(28, "No space left on device")
-        write(self, checkpoint)
+    def filling(path):
+        return usage(path)._replace(free=0) if (tmp_path / "checkpoints" / "epoch-0003").exists() else usage(path)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"{tmp_path}.*No space left"):
-        patch.setattr(Checkpoints, "_write", disk_fills)
+        patch.setattr(shutil, "disk_usage", filling)
         main(runs.flags(data, tmp_path))
     assert np.isfinite(load_model(tmp_path, checkpoint="last", model=runs.MODEL)(np.zeros((1, 6, 6, 1)))).all()
     runs.assert_identical(train(runs.config(data, tmp_path)), unbroken)
