@@ -5,9 +5,11 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+
+K = TypeVar("K")
 
 
 def hardware() -> str:
@@ -19,16 +21,45 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {name}, jax {jax.__version__}"
 
 
-def interleaved(jobs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+def interleaved(jobs: dict[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:
     """Seconds for each job, after a round to warm up. They take turns, so that a drift in speed hits all alike."""
-    seconds: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(1 + rounds):
+    taken: dict[K, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds + (not warm)):
         for name, job in jobs.items():
-            start = time.perf_counter()
-            jax.block_until_ready(job())
-            seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+            taken[name].append(seconds(job))
+    return {name: times[-rounds:] for name, times in taken.items()}
+
+
+def seconds(job: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - start
+
+
+def row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def table(names: list[str], figures: list[str]) -> list[str]:
+    """The first two lines of a Markdown table."""
+    return [row([*names, *figures]), row(["---"] * len(names) + ["---:"] * len(figures))]
+
+
+def writer(path: Path) -> Callable[..., None]:
+    """Prints lines and adds them to a new file at once, so that a benchmark that is cut short keeps its results."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    written: list[str] = []
+
+    def write(*lines: str) -> None:
+        print(*lines, sep="\n", flush=True)
+        written.extend(lines)
+        path.write_text("\n".join([*written, ""]), "utf-8")
+
+    return write
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    median, least, most = (
+        f"{v:,.0f}" if v >= 100 else f"{v:#.3g}" for v in (statistics.median(values), min(values), max(values))
+    )
+    return f"{median} ({least} to {most})"

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from exgrad_jax.attacks.hoisting import hoisted
 from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Bounds, Norm, Threat, per_image, unit
 from exgrad_jax.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.programs import is_slow_in_cpu_loop
@@ -90,11 +91,13 @@ class PGD:
         default_size = threat.epsilon * max(0.25, 1.25 / max(self.steps, 1))
         size = default_size if self.step_size is None else self.step_size
 
-        # Jitted so that the loss is traced once, however often the step is laid out.
+        inputs, point = lax.stop_gradient((inputs, first_point))
+        gradient = hoisted(jax.grad(with_fast_convolutions(loss_of_inputs)), point)
+
+        # Jitted so that it is traced once, however often it is laid out.
         @jax.jit
         def step(point: jax.Array) -> jax.Array:
-            gradient = jax.grad(with_fast_convolutions(loss_of_inputs))(point)
-            return threat.project(point + size * threat.direction(gradient), inputs).astype(point.dtype)
+            return threat.project(point + size * threat.direction(gradient(point)), inputs).astype(point.dtype)
 
         def looped(point: jax.Array) -> jax.Array:
             return lax.scan(lambda x, _: (step(x), None), point, length=self.steps)[0]
@@ -102,7 +105,6 @@ class PGD:
         def unrolled(point: jax.Array) -> jax.Array:
             return functools.reduce(lambda x, _: step(x), range(self.steps), point)
 
-        inputs, point = lax.stop_gradient((inputs, first_point))
         if is_slow_in_cpu_loop(jax.make_jaxpr(step)(point).jaxpr):
             return lax.stop_gradient(lax.platform_dependent(point, cpu=unrolled, default=looped))
         return lax.stop_gradient(looped(point))

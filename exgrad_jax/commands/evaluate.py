@@ -39,7 +39,7 @@ class Flags:
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
     flags = dataclasses.asdict(shell.parse(Flags, arguments, "exgrad evaluate"))
-    shell.cache_compilations()
+    shell.set_up_process()
     from exgrad_jax.training.evaluation import evaluate
 
     evaluate(flags.pop("run"), **flags)

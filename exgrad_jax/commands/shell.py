@@ -1,7 +1,9 @@
 """What every command shares: flags from a dataclass, errors in a line, and a cache of compiled programs."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
@@ -12,6 +14,7 @@ import tyro
 T = TypeVar("T")
 
 _CACHE_BYTES = 2 * 2**30
+_MALLOC = {-1: -1, -4: 0, -8: 1}  # M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX
 
 
 def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:
@@ -59,8 +62,19 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {str(error) or type(error).__name__}")
 
 
-def cache_compilations() -> None:
-    """Lets a second start skip compiling, unless the user has set JAX's cache up otherwise."""
+def keep_freed_memory() -> None:
+    """Keeps glibc from unmapping XLA's scratch memory after each step, only to fault every page of it in again.
+
+    It must come before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def set_up_process() -> None:
+    """For a command that computes. A second start skips compiling, unless the user has set JAX's cache up otherwise."""
+    keep_freed_memory()
     import jax
 
     from exgrad_jax.data.download import cache_folder

@@ -53,7 +53,7 @@ def sweep(configs: list[Config], flags: Flags, finish: Callable[[list[Run]], Non
     columns = read_attacks(flags.attacks)
     if any(config.distributed for config in configs):
         raise ValueError("A sweep does each run on one host. Leave out --distributed, and give each host an --index.")
-    shell.cache_compilations()
+    shell.set_up_process()
     from exgrad_jax.commands import tasks
 
     planned = tasks.plan(configs, flags.out, columns, flags.index)

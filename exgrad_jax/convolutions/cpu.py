@@ -5,13 +5,15 @@ loop. Here wide 3x3 layers use Winograd's form, and strided or thin ones a matri
 it cannot change an image's result.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from exgrad_jax.convolutions import winograd
+from exgrad_jax.convolutions import kernels, winograd
+from exgrad_jax.convolutions.chunks import by_chunks, sum_of_chunks
 from exgrad_jax.convolutions.winograd import Padding, pad
 
 _THIN = 4  # channels, as in a network's first layer
@@ -34,11 +36,17 @@ def direct_kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.
 
 
 def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = False) -> jax.Array:
-    if _winograd_wins(images, kernel, window) and not exact:
-        return winograd.convolve(images, kernel, window.padding)
-    if _patches_win(kernel, window) and kernel.shape[2] > _THIN:  # copying three channels at a time is slow
-        patches = _patches(images, kernel, window)
-        return (lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)).reshape(*patches.shape[:3], -1)
+    if _winograd_wins(images, kernel, window):
+        return winograd.convolve(images, kernel, window.padding, winograd.EXACT if exact else winograd.FAST)
+    # Eigen's own convolution is slow on thin layers. YNNPACK's is good on all, if it may use every core.
+    thin = kernel.shape[2] <= _THIN
+    if _patches_win(kernel, window) and (thin if kernels.for_eigen.value else kernels.YNN_USES_ONE_CORE and not thin):
+
+        def some(images: jax.Array) -> jax.Array:
+            patches = _patches(images, kernel, window)
+            return (lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)).reshape(*patches.shape[:3], -1)
+
+        return by_chunks(some, images, _patch_floats(images.shape, kernel, window), kernel.size)
     return direct(images, kernel, window)
 
 
@@ -48,31 +56,45 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, window: Window, shap
         (top, bottom), (left, right) = window.padding
         rest = (height - 1 - top, height - 1 - bottom), (width - 1 - left, width - 1 - right)
         return forward(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), window._replace(padding=rest))
-    # One product gives what each output owes to the pixels that it saw.
-    shares = cotangent.reshape(-1, features) @ kernel.reshape(-1, features).T
-    shares = shares.reshape(*cotangent.shape[:3], height, width, -1)
-    rows = [_fold([shares[:, :, :, i, j] for j in range(width)], window, shape, axis=2) for i in range(height)]
-    return _fold(rows, window, shape, axis=1)
+
+    def some(cotangent: jax.Array) -> jax.Array:
+        # One product gives what each output owes to the pixels that it saw.
+        shares = cotangent.reshape(-1, features) @ kernel.reshape(-1, features).T
+        shares = shares.reshape(*cotangent.shape[:3], height, width, -1)
+        rows = [_fold([shares[:, :, :, i, j] for j in range(width)], window, shape, axis=2) for i in range(height)]
+        return _fold(rows, window, shape, axis=1)
+
+    return by_chunks(some, cotangent, _patch_floats(shape, kernel, window), kernel.size)
 
 
 def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     if _winograd_wins(images, kernel, window):
         return winograd.kernel_gradient(images, cotangent, window.padding)
     if _patches_win(kernel, window):
-        patches = _patches(images, kernel, window)
-        return (lax.collapse(patches, 0, 3).T @ lax.collapse(cotangent, 0, 3)).reshape(kernel.shape)
+
+        def some(images: jax.Array, cotangent: jax.Array) -> jax.Array:
+            return lax.collapse(_patches(images, kernel, window), 0, 3).T @ lax.collapse(cotangent, 0, 3)
+
+        each = _patch_floats(images.shape, kernel, window)
+        return sum_of_chunks(some, (images, cotangent), each, kernel.size).reshape(kernel.shape)
     return direct_kernel_gradient(images, cotangent, kernel, window)
 
 
 def _winograd_wins(images: jax.Array, kernel: jax.Array, window: Window) -> bool:
     """It must repay the transforms of the tiles and of the kernel."""
     fits = kernel.shape[:2] == (3, 3) and window.strides == (1, 1) and jnp.finfo(images.dtype).bits >= 32
-    return fits and min(kernel.shape[2:]) >= 32 and min(images.shape[1:3]) >= 7
+    return fits and min(kernel.shape[2:]) >= 16 and max(kernel.shape[2:]) >= 32 and min(images.shape[1:3]) >= 7
 
 
 def _patches_win(kernel: jax.Array, window: Window) -> bool:
     """They are a copy of the images for each tap of the kernel, which is cheap only in these cases."""
     return window.strides != (1, 1) or kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1)
+
+
+def _patch_floats(shape: tuple[int, ...], kernel: jax.Array, window: Window) -> int:
+    """In one image's patches, roughly. A 1x1 kernel's are the image itself."""
+    taps = kernel.shape[0] * kernel.shape[1]
+    return 1 if taps == 1 else taps * math.prod(shape[1:]) // math.prod(window.strides)
 
 
 def _patches(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:

@@ -14,7 +14,7 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr
 
 from exgrad_jax.method.objective import Objective, class_numbers
-from exgrad_jax.method.trees import Tree, combine, inner, widen
+from exgrad_jax.method.trees import Tree, combine, widen
 from exgrad_jax.programs import coarse_product, short_float
 
 Response = Literal["auto", "probe", "adjoint"]
@@ -61,10 +61,8 @@ def probe(
     return objective.replicas.gather(responses), objective.replicas.gather(scaled[0] / scale)
 
 
-def adjoint(
-    logits: jax.Array, backward: Callable[[jax.Array], Tree], objective: Objective, candidates: Sequence[Tree | None]
-) -> jax.Array:
-    """J's gradient for a vanishing step, up to a positive factor: -<h, g_i>, h = grad sum_j sigmoid(-b_j) m_j / s_j.
+def adjoint(logits: jax.Array, backward: Callable[[jax.Array], Tree], objective: Objective) -> Tree:
+    """h = grad sum_j sigmoid(-b_j) m_j / s_j. For a vanishing step, J's gradient is -<h, g_i> times a positive factor.
 
     It costs one backward pass and takes no differences, so it holds in 16 bits.
     """
@@ -73,8 +71,7 @@ def adjoint(
     log_weights = jax.nn.log_sigmoid(-margins(logits, labels) / scale)
     weights = jnp.exp(log_weights - objective.replicas.max(jnp.max(log_weights))) / scale
     weights /= objective.replicas.mean(jnp.sum(weights))  # as small as a mean loss's, so float16 does not overflow
-    h = backward(jax.grad(lambda z: jnp.sum(weights * margins(z, labels)))(logits))
-    return jnp.stack([jnp.zeros((), scale.dtype) if g is None else -inner(h, g) for g in candidates])
+    return backward(jax.grad(lambda z: jnp.sum(weights * margins(z, labels)))(logits))
 
 
 def margins(logits: jax.Array, labels: jax.Array) -> jax.Array:

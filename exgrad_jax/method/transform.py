@@ -109,6 +109,10 @@ def exgrad_transform(
         ]
         objective = Objective(loss_fn, state.statistics, labels, replicas)
 
+        g_clean = g_awp = None
+        if uses_clean or grads is not None:
+            g_clean = objective.gradient(params, inputs, as_written=grads is not None)
+
         adversarial = inputs
         if needs_attack:
             aim = (
@@ -117,31 +121,31 @@ def exgrad_transform(
                 else objective
             )
             key = jax.random.fold_in(jax.random.wrap_key_data(state.attack_key), state.steps_taken)
-            adversarial = jax.lax.stop_gradient(attack(lambda x: aim(params, x).loss, inputs, replicas.own_key(key)))
+            adversarial = attack(lambda x: aim(params, x).loss, _after(g_clean, inputs), replicas.own_key(key))
+            adversarial = jax.lax.stop_gradient(adversarial)
             chex.assert_equal_shape([inputs, adversarial], custom_message="the attack must keep the inputs' shape")
 
         seen, g_adv, backward = objective.linearize(params, adversarial)
         found.append(faults.check_labels(labels, seen.logits.shape[1], replicas))
-        g_clean = g_awp = None
-        if uses_clean or grads is not None:
-            g_clean = objective.gradient(params, inputs, as_written=grads is not None)
+        program = responses.probe_program(objective, params, adversarial, response) if domain.free else None
+        h = responses.adjoint(seen.logits, backward, objective) if domain.free and not program else None
         if grads is not None:
             coarse = short_float(jax.make_jaxpr(objective)(params, inputs).jaxpr) is not None
             found.append(faults.check_grads(grads, g_clean, params, coarse=coarse, replicas=replicas))
         if needs_awp:
             moved = optax.apply_updates(params, awp_perturbation(params, g_adv, gamma, awp_mask))
-            g_awp = objective.gradient(moved, adversarial)
+            g_awp = objective.gradient(moved, _after((g_adv, h), adversarial))
         candidates = [g if used else None for g, used in zip((g_clean, g_adv, g_awp), domain.used, strict=True)]
 
         if not domain.free:
             beta = jnp.asarray(domain.centre)
-        elif program := responses.probe_program(objective, params, adversarial, response):
+        elif program:
             rate = learning_rate(state.steps_taken) if callable(learning_rate) else learning_rate
             step = jnp.maximum(kappa * rate, responses.SMALLEST_PROBE_STEP)
             # Every replica solves the same problem; the mean tells shard_map so.
             beta = replicas.mean(maximise(domain, *responses.probe(program, objective, params, candidates, step)))
         else:
-            beta = first_order(domain, responses.adjoint(seen.logits, backward, objective, candidates))
+            beta = first_order(domain, jnp.stack([0.0 if g is None else -inner(h, g) for g in candidates]))
 
         fault = faults.first(found)
         faults.raise_if_known(fault)
@@ -161,6 +165,11 @@ def exgrad_transform(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def _after(results: Tree, images: jax.Array) -> jax.Array:
+    """Holds the next pass back, or XLA would interleave two and keep the activations of both."""
+    return jax.lax.optimization_barrier((images, results))[0]
 
 
 def _report(

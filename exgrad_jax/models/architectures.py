@@ -13,6 +13,7 @@ from flax import linen as nn
 
 from exgrad_jax.convolutions.cpu import Window
 from exgrad_jax.convolutions.layer import convolve
+from exgrad_jax.models.batch_norm import BatchNorm
 
 Initializer = Callable[..., jax.Array]
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -84,14 +85,15 @@ class Classifier(nn.Module):
         mean, deviation = (jnp.asarray(moment, images.dtype) for moment in self.moments)
         # Rounding to 16 bits comes after centring, where it disturbs the perturbation least.
         x = ((images - mean) / deviation).astype(dtype or images.dtype)
-        x = Conv(stem.width, stem.stride, init, name=stem.name)(x)
         if family == "small-cnn":
-            for number, layer in enumerate(layers, 1):
-                x = Conv(layer.width, layer.stride, init, name=layer.name)(_activate(x, train, f"bn{number}"))
-            x = _activate(x, train, f"bn{len(layers) + 1}")
+            for number, layer in enumerate((stem, *layers), 1):
+                x = _convolve_and_activate(
+                    Conv(layer.width, layer.stride, init, name=layer.name), x, train, f"bn{number}"
+                )
             # Scaled to the length of one pixel's features, or the head would be unstable at a learning rate of 0.1.
             x = x.reshape(len(x), -1).astype(images.dtype) / (x.shape[1] * x.shape[2]) ** 0.5
         else:
+            x = Conv(stem.width, stem.stride, init, name=stem.name)(x)
             for layer in layers:
                 shortcut = "convShortcut" if family == "wrn" else "shortcut_0"
                 x = Block(layer.width, layer.stride, init, shortcut, name=layer.name)(x, train)
@@ -119,8 +121,8 @@ class Block(nn.Module):
         active = _activate(x, train, "bn1")
         if self.stride != 1 or x.shape[-1] != self.width:
             x = Conv(self.width, self.stride, self.kernel_init, size=1, name=self.shortcut_name)(active)
-        y = Conv(self.width, self.stride, self.kernel_init, name="conv1")(active)
-        return x + Conv(self.width, 1, self.kernel_init, name="conv2")(_activate(y, train, "bn2"))
+        y = _convolve_and_activate(Conv(self.width, self.stride, self.kernel_init, name="conv1"), active, train, "bn2")
+        return x + Conv(self.width, 1, self.kernel_init, name="conv2")(y)
 
 
 class Conv(nn.Module):
@@ -132,12 +134,30 @@ class Conv(nn.Module):
     size: int = 3
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, factor: jax.Array | None = None) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.width)
-        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32).astype(x.dtype)
+        kernel = self.param("kernel", self.kernel_init, shape, jnp.float32)
+        kernel = (kernel if factor is None else kernel * factor).astype(x.dtype)
         border = (self.size // 2, self.size // 2)
         return convolve(x, kernel, Window((self.stride, self.stride), (border, border)))
 
 
+@jax.custom_jvp
+def _relu(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, 0)
+
+
+# The mask comes from the output, so that the input is never stored.
+_relu.defjvps(lambda tangent, out, _: jnp.where(out > 0, tangent, 0))
+
+
 def _activate(x: jax.Array, train: bool, name: str) -> jax.Array:
-    return nn.relu(nn.BatchNorm(not train, momentum=0.9, use_fast_variance=False, dtype=x.dtype, name=name)(x))
+    return _relu(BatchNorm(x.shape[-1], name=name)(x, train))
+
+
+def _convolve_and_activate(conv: Conv, x: jax.Array, train: bool, name: str) -> jax.Array:
+    if train:
+        return _activate(conv(x), train, name)
+    # With the running statistics folded into the kernel, a GPU does all three layers in one.
+    factor, offset = BatchNorm(conv.width, name=name).affine()
+    return _relu(conv(x, factor) + offset.astype(x.dtype))

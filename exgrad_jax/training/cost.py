@@ -2,6 +2,7 @@
 
 import functools
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +45,15 @@ def forward_flops(network: Network, image_shape: tuple[int, ...]) -> int:
 
 def rough_seconds(flops: float) -> float:
     """The time that this much work takes on one device, if it goes at two thirds of the speed of a matrix product."""
-    return flops / (_product_rate() * 2 / 3)
+    return flops / (product_rate() * 2 / 3)
 
 
 @functools.cache
-def _product_rate() -> float:
+def product_rate(dtype: Any = np.float32) -> float:
+    """The FLOP/s of a large matrix product on one device: the most that a convolution could reach."""
     side = 1024 if jax.default_backend() == "cpu" else 8192
-    matrix, times = jnp.asarray(np.ones((side, side), np.float32)), []
-    for _ in range(4):
+    matrix, times = jnp.asarray(np.ones((side, side), dtype)), []
+    for _ in range(8):
         start = time.perf_counter()
         (matrix @ matrix).block_until_ready()
         times.append(time.perf_counter() - start)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.method.trees import Tree
 from exgrad_jax.models.network import Weights, is_built_in
 from exgrad_jax.training import cost
@@ -122,8 +123,8 @@ def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
     labels = jax.ShapeDtypeStruct((job.batch_size,), np.int32, sharding=devices.split)
     job.screen.say("Compiling the step...")
     # Ahead of time, so that it cannot compile twice, and a model that it refuses leaves no folder behind.
-    lowered = jax.jit(step, donate_argnums=0, out_shardings=devices.copied).lower(state, pixels, labels)
-    compiled = lowered.compile(job.compiler_options)
+    jitted = tuned_jit(step, job.compiler_options, donate_argnums=0, out_shardings=devices.copied)
+    compiled = jitted.lower(state, pixels, labels).compile()
     devices.on_primary(lambda: job.run.write_json("config.json", job.record))
     epochs = Epochs(job, compiled, state, start, checkpoints)
     epochs.run()

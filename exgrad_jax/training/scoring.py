@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.method.losses import cross_entropy
 from exgrad_jax.method.responses import margins
@@ -51,7 +52,7 @@ class Scorer:
             first_point = jax.vmap(start)(images, indices)
             return attack.climb(lambda x: LOSSES[loss](network.apply(weights, x)[0], labels), images, first_point)
 
-        jit = functools.partial(jax.jit, compiler_options=compiler_options)
+        jit = functools.partial(tuned_jit, compiler_options=compiler_options)
         self._is_right = jit(is_right, out_shardings=devices.copied)
         self._perturb = jit(perturb, static_argnums=0, out_shardings=devices.split)
         self._gather = jax.jit(lambda rows: rows, out_shardings=devices.copied)

@@ -115,7 +115,7 @@ def test_a_folder_that_holds_another_run_is_not_taken_for_done(run_sweep, stand_
 
 
 def test_a_real_sweep_trains_evaluates_and_then_changes_nothing(run_sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(shell, "cache_compilations", lambda: None)
+    monkeypatch.setattr(shell, "set_up_process", lambda: None)
     text = "--method=pgd-at --epochs=1 --attack-steps=1 --eval-attack-steps=1 --epsilon=0.5 --attacks=fab-t"
     run_sweep(text)
     (run,) = map(Run, (tmp_path / "runs").iterdir())

@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exgrad_jax.convolutions import chunks, cpu
 from exgrad_jax.convolutions.cpu import Window
+from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.convolutions.layer import convolve
 from exgrad_jax.programs import equations, is_slow_in_cpu_loop
 
@@ -62,14 +64,41 @@ def operations(function, platform):
     return {equation.primitive.name for equation in equations(program.jaxpr, platform)}
 
 
-def test_winograd_is_for_the_cpu_and_gives_way_to_the_highest_precision():
+def test_winograd_is_for_the_cpu():
     def layer(x):
         return convolve(x, jnp.ones((3, 3, 32, 32)), Window((1, 1), ONE))
 
     assert "conv_general_dilated" not in operations(layer, "cpu")
     assert "dot_general" not in operations(layer, "cuda")
+
+
+@pytest.mark.parametrize("channels", [32, 256])
+def test_the_highest_precision_rounds_no_worse_than_the_direct_form(channels, optimised):
+    random, window = np.random.RandomState(0), Window((1, 1), ONE)
+    images = np.maximum(random.normal(size=(2, 9, 8, channels)), 0).astype(np.float32)
+    kernel = random.normal(size=(3, 3, channels, channels)).astype(np.float32)
+    exact = by_taps(images, kernel, window)[1][0]
     with jax.default_matmul_precision("highest"):
-        assert "dot_general" not in operations(layer, "cpu")
+        ours, direct = (np.std(form(images, kernel, window) - exact) for form in (convolve, cpu.direct))
+    assert ours < 1.2 * direct
+
+
+@pytest.mark.parametrize("jit", [jax.jit, tuned_jit])
+@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (8, 2), (32, 1)])
+def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride, jit):
+    monkeypatch.setattr(chunks, "_CACHED_FLOATS", 64)
+    random, window = np.random.RandomState(0), Window((stride, stride), ONE)
+    images = random.normal(size=(12, 17, 15, channels)).astype(np.float32)  # a shape that no other test has traced
+    kernel = random.normal(size=(3, 3, channels, 16)).astype(np.float32)
+    cotangent, expected = by_taps(images, kernel, window)
+
+    def passes(images, kernel):
+        out, backward = jax.vjp(lambda x, k: convolve(x, k, window), images, kernel)
+        return out, *backward(cotangent)
+
+    assert "stablehlo.while" in jit(passes).lower(images, kernel).as_text()
+    for found, wanted in zip(jit(passes)(images, kernel), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(3, 1), (3, 2), (8, 1), (32, 1), (32, 2)])

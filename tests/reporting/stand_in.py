@@ -17,7 +17,7 @@ class StandIn:
         self.trained, self.evaluated, self.faults = [], [], {}  # faults are by seed
         monkeypatch.setattr(tasks, "run_job", self._train)
         monkeypatch.setattr(tasks, "evaluate", self._evaluate)
-        monkeypatch.setattr(shell, "cache_compilations", lambda: None)
+        monkeypatch.setattr(shell, "set_up_process", lambda: None)
         # Other tests' compiled programs would go, and a collection is slow in a process that has run them.
         monkeypatch.setattr(tasks, "_release", lambda: None)
 

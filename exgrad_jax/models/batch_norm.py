@@ -1,0 +1,56 @@
+"""BatchNorm with PyTorch's momentum and Flax's variables, in the fewest sweeps over memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from exgrad_jax.method.trees import widen
+
+_AXES = (0, 1, 2)
+_EPSILON = 1e-5
+_MOMENTUM = 0.9
+
+
+class BatchNorm(nn.Module):
+    """For NHWC images. It computes in float32 at least, and gives the dtype that it was given."""
+
+    width: int
+
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, self.width, jnp.float32)
+        self.bias = self.param("bias", nn.initializers.zeros, self.width, jnp.float32)
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width, jnp.float32)
+        self.var = self.variable("batch_stats", "var", jnp.ones, self.width, jnp.float32)
+
+    def affine(self) -> tuple[jax.Array, jax.Array]:
+        """The factor and the offset that it amounts to on the running statistics."""
+        factor = self.scale * jax.lax.rsqrt(self.var.value + _EPSILON)
+        return factor, self.bias - factor * self.mean.value
+
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        if not train:
+            factor, offset = self.affine()
+            return (x * factor + offset).astype(x.dtype)
+        fixed = widen(jax.lax.stop_gradient(x))
+        mean = jnp.mean(fixed, _AXES)
+        variance = jnp.mean(jnp.square(fixed - mean), _AXES)
+        for running, new in ((self.mean, mean), (self.var, variance)):
+            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * new
+        return _normalise(widen(x), mean, jax.lax.rsqrt(variance + _EPSILON), self.scale, self.bias).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _normalise(x: jax.Array, mean: jax.Array, inverse: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    """`mean` and `inverse`, one over the deviation, must be those of `x`: its derivative includes theirs."""
+    return (x - mean) * (inverse * scale) + bias
+
+
+@_normalise.defjvp
+def _tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Transposed, this takes two sums over the batch, where differentiating the statistics takes five.
+    (x, mean, inverse, scale, _), (dx, _, _, dscale, dbias) = primals, tangents
+    centred, moved = x - mean, dx * (inverse * scale)
+    slope = dscale * inverse - jnp.mean(moved * centred, _AXES) * jnp.square(inverse)
+    return _normalise(*primals), moved + centred * slope + (dbias - jnp.mean(moved, _AXES))

@@ -1,0 +1,174 @@
+"""The paper's Table 4 for each precision, beside the same step in PyTorch: python -m experiments.speed"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import math
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+
+from exgrad_jax.commands import shell
+from exgrad_jax.models.export import pytorch_files
+from exgrad_jax.training import cost
+from exgrad_jax.training.config import Config
+from exgrad_jax.training.devices import Devices, memory_advice
+from experiments import steps, timing
+
+Precision = Literal["bfloat16", "mixed", "float32"]
+
+EPOCH = 50_000  # images
+OURS = "ours"
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Times the training step on random images, beside PyTorch's. On a CPU, try --model=small-cnn first."""
+
+    model: str = "wrn-28-4"
+    """A built-in model."""
+    batch_size: int = 128
+    image_size: int = 32
+    classes: int = 10
+    methods: tuple[Literal["pgd-at", "awp", "exgrad", "exgrad-adjoint"], ...] = (
+        "pgd-at",
+        "awp",
+        "exgrad",
+        "exgrad-adjoint",
+    )
+    precisions: tuple[Precision, ...] | None = None
+    """By default all that the hardware has."""
+    peers: tuple[Literal["plain", "eager", "compiled"], ...] | None = None
+    """PyTorch's forms: plain float32, eager in channels-last, and that compiled. A GPU skips eager by default."""
+    rounds: int = 5
+    minutes: float | None = None
+    """A precision that would end after this time is left out. By default 8 on an accelerator."""
+    profile: Path | None = None
+    """A folder for a trace of each step, to open in Perfetto."""
+    out: Path = Path("runs/speed.md")
+    """The table, written again after each precision."""
+
+
+class Race:
+    def __init__(self, flags: Flags, folder: Path, worker: concurrent.futures.Executor) -> None:
+        self.flags, self._worker, self._file = flags, worker, folder / "model.safetensors"
+        self._shape = flags.batch_size, flags.image_size, flags.image_size, 3
+        self.device = jax.default_backend().replace("gpu", "cuda")
+        usual = {"cpu": ("plain", "eager", "compiled"), "cuda": ("plain", "compiled")}.get(self.device, ())
+        self.peers = usual if flags.peers is None else flags.peers
+        if self.peers and not importlib.util.find_spec("torch"):
+            raise ValueError("PyTorch is not installed. Run pip install torch, or give --peers with no value.")
+        _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
+        files = pytorch_files(flags.model, weights, steps.MOMENTS, self._shape[1:], [""] * flags.classes)
+        self._file.write_bytes(files[self._file.name])
+        self._torch, half = self._ask("describe", self.device) if self.peers else (None, Devices().has_bfloat16)
+        self.precisions = flags.precisions or (("bfloat16", "mixed", "float32") if half else ("float32",))
+
+    def heading(self) -> list[str]:
+        flags, peers = self.flags, [f"PyTorch {peer}" for peer in self.peers]
+        return [
+            f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, PGD-10. "
+            f"{timing.hardware()}{f', torch {self._torch}' if self._torch else ''}; a float32 product reaches "
+            f"{cost.product_rate() / 1e9:,.0f} GFLOP/s.",
+            f"Seconds for {EPOCH:,} images, as the median (least to most) of {flags.rounds} rounds, and peak memory.",
+            "",
+            *timing.table(["precision", "method"], [OURS, *peers, "best PyTorch / ours", "ours / AWP", "of peak"]),
+        ]
+
+    def measure(self, precision: Precision) -> list[str]:
+        """A row of the table for each method."""
+        flags, only_adjoint = self.flags, {"exgrad": "exgrad-adjoint"} if precision == "bfloat16" else {}
+        configs = {name: self._config(name, precision) for name in (only_adjoint.get(m, m) for m in flags.methods)}
+        peers = [peer for peer in self.peers if peer != "plain" or precision == "float32"]
+        ours, peaks = self._prepare(configs, peers)
+
+        count, jobs = min(step.warm_up() for step in ours.values()), {}
+        for method, step in ours.items():
+            jobs[method, OURS] = functools.partial(step.run, count)
+            jobs |= {(method, peer): functools.partial(self._ask, "run", (method, peer), count) for peer in peers}
+        seconds = timing.interleaved(jobs, flags.rounds, warm=True)
+        for method, name in jobs if flags.profile else ():
+            path = flags.profile / f"{precision}-{method}-{name}"
+            ours[method].profile(path) if name == OURS else self._ask("profile", (method, name), f"{path}.json")
+        if peers:
+            self._ask("release")
+
+        rows = []
+        for method, step in ours.items():
+            cells, own = [precision, method], seconds[method, OURS]
+            for name in (OURS, *self.peers):
+                epochs = [t / count * EPOCH / flags.batch_size for t in seconds.get((method, name), [])]
+                cells.append(f"{timing.spread(epochs)}, {peaks[method, name] >> 20:,} MiB" if epochs else "")
+            best = min((seconds[method, peer] for peer in peers), key=statistics.median, default=None)
+            cells += [_ratio(best, own), _ratio(own, seconds.get(("awp", OURS)) if method != "awp" else None)]
+            rows.append(timing.row([*cells, f"{count * step.least_seconds() / statistics.median(own):.0%}"]))
+        return rows
+
+    def _prepare(self, configs: dict[str, Config], peers: list[str]) -> tuple[dict[str, steps.BareStep], dict]:
+        """Our steps, and everyone's peak memory. All compile at once, but on a CPU the peer is tuned by timing it."""
+
+        def theirs() -> dict:
+            keys = ((method, peer) for method in configs for peer in peers)
+            about = str(self._file), self._shape, self.device
+            return {key: self._ask("prepare", key, configs[key[0]], key[1], *about) for key in keys}
+
+        with concurrent.futures.ThreadPoolExecutor(1 if self.device == "cpu" else len(configs) + 1) as threads:
+            peaks = threads.submit(theirs)
+            build = functools.partial(steps.BareStep, classes=self.flags.classes, side=self.flags.image_size)
+            ours = dict(zip(configs, threads.map(build, configs.values()), strict=True))
+        return ours, peaks.result() | {(method, OURS): step.peak_bytes for method, step in ours.items()}
+
+    def _config(self, method: str, precision: Precision) -> Config:
+        name, adjoint, _ = method.partition("-adjoint")
+        size = {"model": self.flags.model, "batch_size": self.flags.batch_size}
+        return Config(
+            method=name, response="adjoint" if adjoint else "auto", precision=precision, epsilon=8 / 255, **size
+        )
+
+    def _ask(self, *call: Any) -> Any:
+        return self._worker.submit(_in_peer, *call).result()
+
+
+def _in_peer(name: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module("experiments.peer_process"), name)(*arguments)
+
+
+def _ratio(above: list[float] | None, below: list[float] | None) -> str:
+    return timing.spread([a / b for a, b in zip(above, below, strict=True)]) if above and below else ""
+
+
+@shell.plain_errors()
+def main(arguments: list[str] | None = None) -> None:
+    started, flags = time.monotonic(), shell.parse(Flags, arguments, "python -m experiments.speed")
+    if min(flags.batch_size, flags.classes) < 2 or min(flags.rounds, flags.image_size, len(flags.methods)) < 1:
+        raise ValueError("--batch-size and --classes must be 2 or more, and --rounds, --image-size and --methods 1.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peer needs the GPU's memory too
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its profiler reports every start
+    shell.set_up_process()
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        concurrent.futures.ProcessPoolExecutor(1, spawn, shell.keep_freed_memory) as worker,
+        memory_advice("Try a smaller --batch-size."),
+    ):
+        race = Race(flags, Path(folder), worker)
+        limit, longest = 60 * (flags.minutes or (math.inf if race.device == "cpu" else 8)), 0.0
+        write = timing.writer(flags.out)
+        write(*race.heading())
+        for precision in race.precisions:
+            now = time.monotonic()
+            late = longest and now + longest > started + limit
+            write(*[timing.row([precision, "left out: give more --minutes"])] if late else race.measure(precision))
+            longest = max(longest, time.monotonic() - now)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The trainer's step on random images, compiled as the trainer compiles it."""
+
+import functools
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from exgrad_jax.convolutions.kernels import tuned_jit
+from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.training import cost
+from exgrad_jax.training.config import Config
+from exgrad_jax.training.step import make_state, make_step
+from experiments import timing
+
+MOMENTS = ((0.5,) * 3, (0.25,) * 3)
+_STEPS = 10**9
+
+
+@functools.lru_cache(1)
+def fresh_network(model: str, classes: int, side: int) -> tuple[Network, Weights]:
+    network = make_network(model, classes, (side, side, 3), MOMENTS, seed=0)
+    return network, jax.device_get(network.init())
+
+
+class BareStep:
+    def __init__(self, config: Config, classes: int, side: int) -> None:
+        self.config, self._shape = config, (side, side, 3)
+        self._network, weights = fresh_network(config.model, classes, side)
+        momentum = jax.tree.map(np.zeros_like, weights.params)
+        self._state = jax.jit(functools.partial(make_state, config, _STEPS))(weights, momentum, np.int32(0))
+        pixels = np.random.default_rng(0).integers(256, size=(config.batch_size, *self._shape), dtype=np.uint8)
+        self._batch = jax.device_put((pixels, np.arange(len(pixels), dtype=np.int32) % classes))
+        jitted = tuned_jit(make_step(config, self._network, _STEPS, ("crop", "flip")), donate_argnums=0)
+        self._step = jitted.lower(self._state, *self._batch).compile()
+        memory = self._step.memory_analysis()
+        self.peak_bytes = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self._state, _ = self._step(self._state, *self._batch)
+        jax.block_until_ready(self._state)
+
+    def warm_up(self) -> int:
+        """Gives the number of steps that take half a second or more."""
+        seconds = timing.seconds(lambda: self.run(1))
+        if seconds < 2:  # the first run of a short step says little
+            seconds = timing.seconds(lambda: self.run(1))
+        return math.ceil(0.5 / seconds)
+
+    def profile(self, path: Path) -> None:
+        with jax.profiler.trace(path):
+            self.run(1)
+
+    def least_seconds(self) -> float:
+        """For its convolutions in their direct form, at the rate of a large matrix product of the same precision."""
+        config, passes = self.config, cost.passes_per_step(self.config)
+        half = {"mixed": 2 * config.attack_steps, "bfloat16": passes}.get(config.precision, 0)
+        each = config.batch_size * cost.forward_flops(self._network, self._shape)
+        return each * ((passes - half) / cost.product_rate() + (half and half / cost.product_rate(jnp.bfloat16)))
