@@ -86,7 +86,7 @@ def _rows(flags: Flags, axes: grid.Axes, block: Block, rows: list[Row]) -> list[
     if block != "imagenet100" and "data" not in axes:
         axes = {name: values for name, values in axes.items() if name not in _OF_FOLDERS}
     axes = {"seed": (0, 1, 2)} | axes
-    return [config for row in rows for config in grid.combinations(dataclasses.replace(preset, **row), axes)]
+    return [config for row in rows for config in grid.combinations(preset, axes, {"method": "exgrad"} | row)]
 
 
 if __name__ == "__main__":

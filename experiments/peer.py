@@ -4,7 +4,6 @@ It takes every saving that ours does: the attack asks for no weight gradients, A
 coefficients do not need is left out, and nothing waits for the device.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -16,6 +15,8 @@ from exgrad_jax.models.exported.model import load
 from exgrad_jax.training.config import Config
 
 Tensors = list[torch.Tensor]
+
+EPSILON = 8 / 255
 
 
 class Form(NamedTuple):
@@ -32,11 +33,13 @@ class Network:
     def __init__(self, path: str, form: Form, device: str) -> None:
         self.form, self.device = form, device
         self.layout = torch.channels_last if form.channels_last else torch.contiguous_format
-        self.module = load(path).requires_grad_(False).to(device, memory_format=self.layout)
+        self.module = load(path).requires_grad_(False).to(device, memory_format=self.layout)  # type: ignore
         self.names = [name for name, _ in self.module.named_parameters()]
         self._forward = torch.compile(self._logits, dynamic=False) if form.compiled else self._logits
 
-    def __call__(self, params: Tensors, statistics: dict, images: torch.Tensor, train: bool, half: bool):
+    def __call__(
+        self, params: Tensors, statistics: dict, images: torch.Tensor, train: bool, half: bool
+    ) -> torch.Tensor:
         self.module.train(train)
         with torch.autocast(self.device, torch.bfloat16, enabled=half, cache_enabled=False):
             return self._forward(params, statistics, images).float()
@@ -46,7 +49,7 @@ class Network:
 
 
 class Trainer:
-    """PGD-AT, AWP or ExGrad under L-infinity, with SGD at a constant rate."""
+    """PGD-AT, AWP or ExGrad under L-infinity at `EPSILON`, with SGD at a constant rate."""
 
     def __init__(self, network: Network, config: Config) -> None:
         self.network, self.config = network, config
@@ -56,8 +59,9 @@ class Trainer:
         # The passes that must not advance the running statistics advance these instead.
         self._spare = {name: buffer.clone() for name, buffer in self.statistics.items()}
         self._half = config.precision == "bfloat16"
-        rates = {"lr": config.learning_rate, "momentum": config.momentum, "weight_decay": config.weight_decay}
-        self._optimizer = torch.optim.SGD(self.params, **rates, fused=True)
+        self._optimizer = torch.optim.SGD(
+            self.params, config.learning_rate, config.momentum, weight_decay=config.weight_decay, fused=True
+        )
 
     def step(self, pixels: torch.Tensor, labels: torch.Tensor, noise: torch.Tensor | None = None) -> None:
         """`pixels` are NHWC bytes. `noise`, NCHW in [-1, 1], fixes the attack's start."""
@@ -67,10 +71,10 @@ class Trainer:
 
         adjoint = config.method == "exgrad" and (config.response == "adjoint" or self._half)
         weights, logits = self._forward(self.params, self.statistics, adversarial)
-        update = g_adv = torch.autograd.grad(F.cross_entropy(logits, labels), weights, retain_graph=adjoint)
+        update = g_adv = list(torch.autograd.grad(F.cross_entropy(logits, labels), weights, retain_graph=adjoint))
         if adjoint:
             scaled = _margins(logits, labels) / _scales(logits.detach())
-            h = torch.autograd.grad((torch.sigmoid(-scaled.detach()) * scaled).mean(), weights)
+            h = list(torch.autograd.grad((torch.sigmoid(-scaled.detach()) * scaled).mean(), weights))
         if config.method != "pgd-at":
             update = g_awp = self._gradient(self._perturbed(g_adv), adversarial, labels)
         if config.method == "exgrad":
@@ -79,8 +83,8 @@ class Trainer:
                 self.beta.copy_(self._on_rim(-torch.stack([_flat(g) for g in candidates]) @ _flat(h)))
             else:
                 self.beta.copy_(self._solve(*self._probe(candidates, adversarial, labels)))
-            scaled = [torch._foreach_mul(g, beta) for g, beta in zip(candidates, self.beta, strict=True)]
-            update = functools.reduce(torch._foreach_add, scaled)
+            parts = [torch._foreach_mul(g, self.beta[i]) for i, g in enumerate(candidates)]
+            update = list(torch._foreach_add(torch._foreach_add(parts[0], parts[1]), parts[2]))
         for weight, gradient in zip(self.params, update, strict=True):
             # The fused optimizer reads a gradient in its weight's memory order.
             weight.grad = torch.empty_like(weight).copy_(gradient)
@@ -91,16 +95,16 @@ class Trainer:
         return torch.cat(list(map(self._climb, *chunks)))
 
     def _climb(self, images: torch.Tensor, labels: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-        epsilon, steps = self.config.epsilon, self.config.attack_steps
-        low, high = (images - epsilon).clamp(min=0), (images + epsilon).clamp(max=1)
-        point = torch.clamp(images + epsilon * noise, low, high)
+        steps = self.config.attack_steps
+        low, high = (images - EPSILON).clamp(min=0), (images + EPSILON).clamp(max=1)
+        point = torch.clamp(images + EPSILON * noise, low, high)
         half = self.config.precision != "float32"
         params = [weight.bfloat16() if half and weight.ndim > 1 else weight for weight in self.params]
         for _ in range(steps):
             point.requires_grad_()
             logits = self.network(params, self.statistics, point, False, half)
             (gradient,) = torch.autograd.grad(F.cross_entropy(logits, labels), point)
-            point = torch.clamp(point.detach().add(gradient.sign(), alpha=epsilon * max(0.25, 1.25 / steps)), low, high)
+            point = torch.clamp(point.detach().add(gradient.sign(), alpha=EPSILON * max(0.25, 1.25 / steps)), low, high)
         return point
 
     def _forward(self, params: Tensors, statistics: dict, images: torch.Tensor) -> tuple[Tensors, torch.Tensor]:

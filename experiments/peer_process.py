@@ -77,7 +77,7 @@ def release() -> None:
 def _best_chunk(path: str, shape: tuple[int, ...]) -> int:
     images, seconds = torch.rand(shape).permute(0, 3, 1, 2), {}
     for chunk in {min(size, len(images)) for size in (16, 32, 64, len(images))}:
-        config = Config(epsilon=8 / 255, attack_steps=1, precision="float32")
+        config = Config(attack_steps=1, precision="float32")
         trainer = Trainer(Network(path, Form(True, False, chunk), "cpu"), config)
         timer = timeit.Timer(functools.partial(trainer.attack, images, torch.arange(len(images)) % 2, images))
         seconds[chunk] = min(timer.repeat(max(1, int(1 / timer.timeit(1))), 1))

@@ -69,14 +69,15 @@ class Race:
         _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
         files = pytorch_files(flags.model, weights, steps.MOMENTS, self._shape[1:], [""] * flags.classes)
         self._file.write_bytes(files[self._file.name])
-        self._torch, half = self._ask("describe", self.device) if self.peers else (None, Devices().has_bfloat16)
+        version, half = self._ask("describe", self.device) if self.peers else ("", Devices().has_bfloat16)
+        self._hardware = timing.hardware() + (version and f", torch {version}")
         self.precisions = flags.precisions or (("bfloat16", "mixed", "float32") if half else ("float32",))
 
     def heading(self) -> list[str]:
         flags, peers = self.flags, [f"PyTorch {peer}" for peer in self.peers]
         return [
             f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, PGD-10. "
-            f"{timing.hardware()}{f', torch {self._torch}' if self._torch else ''}; a float32 product reaches "
+            f"{self._hardware}; a float32 product reaches "
             f"{cost.product_rate() / 1e9:,.0f} GFLOP/s.",
             f"Seconds for {EPOCH:,} images, as the median (least to most) of {flags.rounds} rounds, and peak memory.",
             "",
@@ -95,9 +96,10 @@ class Race:
             jobs[method, OURS] = functools.partial(step.run, count)
             jobs |= {(method, peer): functools.partial(self._ask, "run", (method, peer), count) for peer in peers}
         seconds = timing.interleaved(jobs, flags.rounds, warm=True)
-        for method, name in jobs if flags.profile else ():
-            path = flags.profile / f"{precision}-{method}-{name}"
-            ours[method].profile(path) if name == OURS else self._ask("profile", (method, name), f"{path}.json")
+        if flags.profile:
+            for method, name in jobs:
+                path = flags.profile / f"{precision}-{method}-{name}"
+                ours[method].profile(path) if name == OURS else self._ask("profile", (method, name), f"{path}.json")
         if peers:
             self._ask("release")
 
@@ -128,10 +130,8 @@ class Race:
 
     def _config(self, method: str, precision: Precision) -> Config:
         name, adjoint, _ = method.partition("-adjoint")
-        size = {"model": self.flags.model, "batch_size": self.flags.batch_size}
-        return Config(
-            method=name, response="adjoint" if adjoint else "auto", precision=precision, epsilon=8 / 255, **size
-        )
+        settings: Any = {"method": name, "response": "adjoint" if adjoint else "auto", "precision": precision}
+        return Config(model=self.flags.model, batch_size=self.flags.batch_size, **settings)
 
     def _ask(self, *call: Any) -> Any:
         return self._worker.submit(_in_peer, *call).result()

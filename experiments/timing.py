@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {name}, jax {jax.__version__}"
 
 
-def interleaved(jobs: dict[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:
+def interleaved(jobs: Mapping[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:
     """Seconds for each job, after a round to warm up. They take turns, so that a drift in speed hits all alike."""
     taken: dict[K, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + (not warm)):

@@ -7,7 +7,7 @@ from typing import Literal
 import tyro
 
 from exgrad_jax.commands import shell
-from exgrad_jax.training.run import Run, write_whole
+from exgrad_jax.training.run import Run, check_folder, write_whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +37,11 @@ def main(arguments: list[str]) -> None:
         )
     trained = open_trained(run, flags.checkpoint)
     image_shape, moments = input_form(record)
-    files = pytorch_files(record["model"], trained.weights, moments, image_shape, record["classes"])
+    files = pytorch_files(
+        record["model"], trained.weights, moments, image_shape, record["classes"], run.config().activation
+    )
     out = (flags.out or run.own_folder("export")).expanduser()
-    if out.is_file():
-        raise ValueError(f"--out={out} is a file. Name a folder.")
+    check_folder(out)
     for name, content in files.items():
         if (out / name).exists() and (out / name).read_bytes() != content:
             raise FileExistsError(f"{out / name} exists with other content. Remove it, or choose another --out.")

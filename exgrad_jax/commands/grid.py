@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from exgrad_jax.commands import shell
-from exgrad_jax.training.config import INCIDENTAL, Config, flag
+from exgrad_jax.training.config import INCIDENTAL, PATHS, Config, flag, recipe_settings
 
 Axes = dict[str, tuple[Any, ...]]
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config) if field.name != "out"}
-_COMMA_IN_VALUE = ("data", "class_list", "augment", "drops", "distributed")
+_TYPES["recipe"] = str
+_COMMA_IN_VALUE = (*PATHS, "augment", "drops", "distributed")
 
 
 def read_axes(arguments: list[str], prog: str | None = None) -> tuple[Axes, list[str]]:
@@ -39,13 +40,13 @@ def read_axes(arguments: list[str], prog: str | None = None) -> tuple[Axes, list
     return {name: _values(name, given[name], prog) for name in _TYPES if name in given}, rest
 
 
-def combinations(preset: Config, axes: Axes) -> list[Config]:
-    """The seeds of a setting come one after another."""
-    names = sorted(axes, key=lambda name: name == "seed")
-    return [
-        dataclasses.replace(preset, **dict(zip(names, values, strict=True)))
-        for values in itertools.product(*(axes[name] for name in names))
-    ]
+def combinations(preset: Config, axes: Axes, row: dict[str, Any] | None = None) -> list[Config]:
+    """The seeds of a setting come one after another. A recipe overrides the preset, `row` that, and `axes` all."""
+    names, configs = sorted(axes, key=lambda name: name == "seed"), []
+    for values in itertools.product(*(axes[name] for name in names)):
+        given = (row or {}) | dict(zip(names, values, strict=True))
+        configs.append(dataclasses.replace(preset, **recipe_settings(given.pop("recipe", "paper")) | given))
+    return configs
 
 
 def distinct(configs: Iterable[Config]) -> list[Config]:
@@ -58,7 +59,7 @@ def distinct(configs: Iterable[Config]) -> list[Config]:
 
 def run_key(config: Config) -> str:
     """Equal for configs of one run. The data's paths stand in for its fingerprint, so that nothing is read."""
-    ignored = set(INCIDENTAL) - {"data", "class_list"}
+    ignored = set(INCIDENTAL) - set(PATHS)
     return json.dumps(config.settings() | dict.fromkeys(ignored))
 
 

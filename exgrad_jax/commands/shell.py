@@ -36,7 +36,7 @@ def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default:
     if not hasattr(kind, "__post_init__"):
         return tyro.cli(kind, args=arguments, prog=prog, default=default, registry=registry)
     # Checked afterwards, since tyro would fold the error into a box.
-    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda _: None, "__doc__": kind.__doc__})
+    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda *_: None, "__doc__": kind.__doc__})
     default = unchecked(**vars(default)) if isinstance(default, kind) else default
     return kind(**vars(tyro.cli(unchecked, args=arguments, prog=prog, default=default, registry=registry)))
 

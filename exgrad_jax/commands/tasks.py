@@ -107,6 +107,6 @@ def _inspect(config: Config) -> tuple[identity.Record, int, float]:
     job = prepare(config)
     scored = len(job.dataset.val) * (2 if config.select == "val-margin" else 1)
     scored += job.test_images if job.config.test_curves else 0
-    passes = job.total_steps * job.batch_size * cost.passes_per_step(job.config)
+    passes = cost.training_passes(job.config, job.steps_per_epoch * job.batch_size)
     passes += config.epochs * scored * (2 * config.eval_attack_steps + 2)
     return job.record, job.test_images, passes * cost.forward_flops(job.network, job.dataset.image_shape)

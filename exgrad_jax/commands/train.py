@@ -1,12 +1,20 @@
 """`exgrad train`, and the presets in `experiments`."""
 
+import argparse
+import dataclasses
+
 from exgrad_jax.commands import shell
-from exgrad_jax.training.config import Config
+from exgrad_jax.training.config import Config, recipe_settings
 
 
 @shell.plain_errors()
 def main(arguments: list[str] | None = None, preset: Config | None = None) -> None:
-    config = shell.parse(Config, arguments, None if preset else "exgrad train", preset or Config())
+    # The recipe is read first, since it gives the other flags their defaults.
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    first.add_argument("--recipe", default="paper")
+    chosen, arguments = first.parse_known_args(arguments)
+    defaults = dataclasses.replace(preset or Config(), **recipe_settings(chosen.recipe))
+    config = shell.parse(Config, arguments, None if preset else "exgrad train", defaults)
     shell.set_up_process()
     from exgrad_jax.training.loop import train
 

@@ -1,12 +1,13 @@
 """Images and labels as arrays: a mapping, an `.npz` file, or scikit-learn's digits."""
 
+import contextlib
 import importlib.util
 import math
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -32,23 +33,29 @@ def read_digits() -> Source:
 
 
 def read_npz(path: Path) -> Source:
+    with opened(path) as archive:
+        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+        keys = _used_keys(path, members)
+        check_bytes(path, sum(_declared_bytes(archive, members[key]) for key in keys))
+        arrays = {key: read_member(archive, members[key]) for key in keys}
+    return read_arrays(arrays, path.name)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-            keys = _used_keys(path, members)
-            check_bytes(path, sum(_declared_bytes(archive, members[key]) for key in keys))
-            arrays = {key: _read_array(archive, members[key]) for key in keys}
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{path} is damaged or cut short ({error}). Copy or save it again.") from error
-    return read_arrays(arrays, path.name)
 
 
 def read_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Source:
     keys = _used_keys(name, arrays)
     parts = {}
     for part in (part for part in ("train", "val", "test") if f"x_{part}" in keys):
-        pixels = _pixels(f"{name}: x_{part}", np.asarray(arrays[f"x_{part}"]))
-        parts[part] = Split(pixels, _labels(f"{name}: y_{part}", np.asarray(arrays[f"y_{part}"]), len(pixels)))
+        pixels = as_pixels(f"{name}: x_{part}", np.asarray(arrays[f"x_{part}"]))
+        parts[part] = Split(pixels, as_labels(f"{name}: y_{part}", np.asarray(arrays[f"y_{part}"]), len(pixels)))
     if len(shapes := {part.store.shape[1:] for part in parts.values()}) > 1:
         raise ValueError(f"{name}: the splits have images of shapes {sorted(shapes)}. Give them all one shape.")
     count = 1 + max(int(part.labels.max()) for part in parts.values())
@@ -70,23 +77,29 @@ def _used_keys(name: object, found: Collection[str]) -> set[str]:
     return data_keys | ({"classes"} & set(found))
 
 
-def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
-    with archive.open(member) as file:
-        try:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, _, dtype = read_header(file)
-        except ValueError as error:
-            raise zipfile.BadZipFile(f"{member} is not an array") from error
+def read_header(archive: zipfile.ZipFile, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """A member's shape, whether it is in Fortran's order, and its dtype."""
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read(file)
+    except ValueError as error:
+        raise zipfile.BadZipFile(f"{file.name} is not an array") from error
     if dtype.hasobject:
         raise ValueError(
-            f"{archive.filename}: {member} holds pickled objects, which could run code. Save numbers or strings."
+            f"{archive.filename}: {file.name} holds pickled objects, which could run code. Save numbers or strings."
         )
     if len(shape) > 2:
-        check_side(f"{archive.filename}: {member}", max(shape[1:]))
+        check_side(f"{archive.filename}: {file.name}", max(shape[1:]))
+    return shape, is_fortran, dtype
+
+
+def _declared_bytes(archive: zipfile.ZipFile, member: str) -> int:
+    with archive.open(member) as file:
+        shape, _, dtype = read_header(archive, file)
     return math.prod(shape) * dtype.itemsize
 
 
-def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+def read_member(archive: zipfile.ZipFile, member: str) -> np.ndarray:
     with archive.open(member) as file:
         try:
             return npy.read_array(file, allow_pickle=False)
@@ -94,7 +107,15 @@ def _read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
             raise zipfile.BadZipFile(f"{member}: {error}") from error
 
 
-def _pixels(what: str, images: np.ndarray) -> np.ndarray:
+def pixel_scale(what: str, images: np.ndarray) -> int:
+    """What brings these images to the range from 0 to 255."""
+    high = float(images.max())
+    if images.dtype.kind in "ui" and high == 1:
+        raise ValueError(f"{what} holds only the integers 0 and 1, so its scale is ambiguous. Give floats or 0 to 255.")
+    return 255 if images.dtype.kind in "bf" and high <= 1.001 else 1
+
+
+def as_pixels(what: str, images: np.ndarray, scale: int | None = None) -> np.ndarray:
     """Any unambiguous layout and scale as uint8 `[N, H, W, C]`."""
     shape = images.shape
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif":
@@ -110,12 +131,10 @@ def _pixels(what: str, images: np.ndarray) -> np.ndarray:
     elif shape[1] <= _MOST_CHANNELS:
         images = images.transpose(0, 2, 3, 1)
     check_bytes(what, images.size)
-    low, high = float(images.min()), float(images.max())
-    if images.dtype.kind in "ui" and high == 1:
-        raise ValueError(f"{what} holds only the integers 0 and 1, so its scale is ambiguous. Give floats or 0 to 255.")
-    scale = 255 if images.dtype.kind in "bf" and high <= 1.001 else 1
+    scale = scale or pixel_scale(what, images)
     if images.dtype == np.uint8:
         return np.ascontiguousarray(images)
+    low, high = float(images.min()), float(images.max())
     pixels = np.empty(images.shape, np.uint8)
     for start in range(0, len(images), 256):
         chunk = images[start : start + 256].astype(np.float32) * scale
@@ -128,7 +147,7 @@ def _pixels(what: str, images: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def _labels(what: str, labels: np.ndarray, count: int) -> np.ndarray:
+def as_labels(what: str, labels: np.ndarray, count: int) -> np.ndarray:
     """Class numbers, a column of them or one-hot rows as int32 `[count]`."""
     if labels.ndim not in (1, 2) or len(labels) != count or labels.dtype.kind not in "buif":
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Augmentation on the device. Each image is treated alone, so a sharded batch needs no communication."""
+"""Augmentation on the device. Except in CutMix each image is treated alone, so devices need not communicate."""
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,19 @@ def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Ar
     if "flip" in kinds:
         images = jnp.where(draws[:, 0, None, None, None] < 0.5, images[:, :, ::-1], images)
     return images
+
+
+def cutmix(key: jax.Array, images: jax.Array, labels: jax.Array, classes: int) -> tuple[jax.Array, jax.Array]:
+    """Pastes into each image a box from the one before it (Yun et al., 2019). Labels become rows, mixed by area."""
+    draws = jax.random.uniform(key, (3, len(images), 1), jnp.float32)
+    rows, columns = (
+        jnp.abs((jnp.arange(side) + 0.5) / side - centre) < jnp.sqrt(draws[2]) / 2
+        for side, centre in zip(images.shape[1:3], draws[:2], strict=True)
+    )
+    inside = rows[:, :, None] & columns[:, None]
+    share, labels = jnp.mean(inside, (1, 2))[:, None], jax.nn.one_hot(labels, classes)
+    images = jnp.where(inside[..., None], jnp.roll(images, 1, 0), images)
+    return images, (1 - share) * labels + share * jnp.roll(labels, 1, 0)
 
 
 def _crop(image: jax.Array, draws: jax.Array) -> jax.Array:

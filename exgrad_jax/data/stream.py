@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from exgrad_jax.data.crops import DRAWS
 from exgrad_jax.data.dataset import Split, default_workers
+from exgrad_jax.data.extra import Extra
 
 Batch = tuple[np.ndarray, np.ndarray]
 
@@ -35,7 +36,6 @@ def stream_batches(
     workers = default_workers() if workers is None else workers
     if workers < 0:
         raise ValueError(f"--workers={workers} is negative. Give 0 to decode in the main thread, or more.")
-    import grain
 
     @functools.lru_cache(maxsize=2)
     def shuffled(epoch: int) -> np.ndarray:
@@ -49,10 +49,31 @@ def stream_batches(
         draws = _random(seed, 1, step).random_sample((batch_size, DRAWS))[rows] if resized_crop else None
         return batch.store.decode(draws), batch.labels
 
-    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers + 2 if workers else 0)
-    steps = grain.MapDataset.range(first_step, sys.maxsize)
-    with contextlib.closing(iter(steps.map(load).to_iter_dataset(options))) as batches:
+    with _ahead(load, first_step, workers) as batches:
         yield batches
+
+
+def stream_extra(
+    extra: Extra, places: np.ndarray, *, seed: int, first_step: int, rows: slice, workers: int | None = None
+) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+    """These `rows` of batches that hold images drawn from `extra` where `places` is true, and zeros elsewhere."""
+    own = places[rows]
+
+    def load(step: int) -> Batch:
+        drawn = _random(seed, 2, step).randint(len(extra), size=len(places))[rows][own]
+        pixels, labels = np.zeros((len(own), *extra.image_shape), np.uint8), np.zeros(len(own), np.int32)
+        if len(drawn):
+            pixels[own], labels[own] = extra.images(drawn), extra.labels[drawn]
+        return pixels, labels
+
+    return _ahead(load, first_step, default_workers() if workers is None else workers)
+
+
+def _ahead(load: Callable[[int], Batch], first_step: int, workers: int) -> contextlib.closing:
+    import grain
+
+    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=workers + 2 if workers else 0)
+    return contextlib.closing(iter(grain.MapDataset.range(first_step, sys.maxsize).map(load).to_iter_dataset(options)))
 
 
 def _random(seed: int, purpose: int, number: int) -> np.random.RandomState:

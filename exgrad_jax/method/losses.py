@@ -7,11 +7,11 @@ import optax
 from exgrad_jax.method.trees import widen
 
 
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """`labels` are class numbers, or rows of probabilities."""
+def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float = 0.0) -> jax.Array:
+    """`labels` are class numbers, or rows of probabilities. `smoothing` of each is spread over all the classes."""
     if labels.ndim == 1:
         labels = jax.nn.one_hot(labels, logits.shape[-1])
-    return jnp.mean(optax.softmax_cross_entropy(widen(logits), labels))
+    return jnp.mean(optax.softmax_cross_entropy(widen(logits), (1 - smoothing) * labels + smoothing / logits.shape[-1]))
 
 
 def kl_divergence(clean_logits: jax.Array, logits: jax.Array) -> jax.Array:

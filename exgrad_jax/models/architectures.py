@@ -77,18 +77,22 @@ class Classifier(nn.Module):
     plan: Plan
     classes: int
     moments: Moments  # each channel's mean and deviation
+    activation: str = "relu"
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool, dtype: Any = None) -> jax.Array:
         family, stem, layers = self.plan
+        activate = _ACTIVATIONS[self.activation]
         init = _WIDE_RESNET if family == "wrn" else _TORCH_DEFAULT
         mean, deviation = (jnp.asarray(moment, images.dtype) for moment in self.moments)
         # Rounding to 16 bits comes after centring, where it disturbs the perturbation least.
         x = ((images - mean) / deviation).astype(dtype or images.dtype)
         if family == "small-cnn":
             for number, layer in enumerate((stem, *layers), 1):
-                x = _convolve_and_activate(
-                    Conv(layer.width, layer.stride, init, name=layer.name), x, train, f"bn{number}"
+                x = activate(
+                    _convolve_and_normalise(
+                        Conv(layer.width, layer.stride, init, name=layer.name), x, train, f"bn{number}"
+                    )
                 )
             # Scaled to the length of one pixel's features, or the head would be unstable at a learning rate of 0.1.
             x = x.reshape(len(x), -1).astype(images.dtype) / (x.shape[1] * x.shape[2]) ** 0.5
@@ -96,8 +100,9 @@ class Classifier(nn.Module):
             x = Conv(stem.width, stem.stride, init, name=stem.name)(x)
             for layer in layers:
                 shortcut = "convShortcut" if family == "wrn" else "shortcut_0"
-                x = Block(layer.width, layer.stride, init, shortcut, name=layer.name)(x, train)
-            x = jnp.mean(_activate(x, train, "bn1" if family == "wrn" else "bn"), (1, 2), images.dtype)
+                x = Block(layer.width, layer.stride, init, shortcut, activate, name=layer.name)(x, train)
+            x = BatchNorm(x.shape[-1], name="bn1" if family == "wrn" else "bn")(x, train)
+            x = jnp.mean(activate(x), (1, 2), images.dtype)
 
         bound = 0 if family == "wrn" else x.shape[-1] ** -0.5
         return nn.Dense(
@@ -115,14 +120,15 @@ class Block(nn.Module):
     stride: int
     kernel_init: Initializer
     shortcut_name: str
+    activate: Callable[[jax.Array], jax.Array]
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        active = _activate(x, train, "bn1")
+        active = self.activate(BatchNorm(x.shape[-1], name="bn1")(x, train))
         if self.stride != 1 or x.shape[-1] != self.width:
             x = Conv(self.width, self.stride, self.kernel_init, size=1, name=self.shortcut_name)(active)
-        y = _convolve_and_activate(Conv(self.width, self.stride, self.kernel_init, name="conv1"), active, train, "bn2")
-        return x + Conv(self.width, 1, self.kernel_init, name="conv2")(y)
+        y = _convolve_and_normalise(Conv(self.width, self.stride, self.kernel_init, name="conv1"), active, train, "bn2")
+        return x + Conv(self.width, 1, self.kernel_init, name="conv2")(self.activate(y))
 
 
 class Conv(nn.Module):
@@ -149,15 +155,13 @@ def _relu(x: jax.Array) -> jax.Array:
 
 # The mask comes from the output, so that the input is never stored.
 _relu.defjvps(lambda tangent, out, _: jnp.where(out > 0, tangent, 0))
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": _relu, "silu": nn.silu}
 
 
-def _activate(x: jax.Array, train: bool, name: str) -> jax.Array:
-    return _relu(BatchNorm(x.shape[-1], name=name)(x, train))
-
-
-def _convolve_and_activate(conv: Conv, x: jax.Array, train: bool, name: str) -> jax.Array:
+def _convolve_and_normalise(conv: Conv, x: jax.Array, train: bool, name: str) -> jax.Array:
+    norm = BatchNorm(conv.width, name=name)
     if train:
-        return _activate(conv(x), train, name)
-    # With the running statistics folded into the kernel, a GPU does all three layers in one.
-    factor, offset = BatchNorm(conv.width, name=name).affine()
-    return _relu(conv(x, factor) + offset.astype(x.dtype))
+        return norm(conv(x), train)
+    # With the running statistics folded into the kernel, a GPU does both layers and a ReLU in one.
+    factor, offset = norm.affine()
+    return conv(x, factor) + offset.astype(x.dtype)

@@ -16,7 +16,12 @@ _AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
 
 
 def pytorch_files(
-    model: str, weights: Weights, moments: Moments, image_shape: tuple[int, ...], classes: Sequence[str]
+    model: str,
+    weights: Weights,
+    moments: Moments,
+    image_shape: tuple[int, ...],
+    classes: Sequence[str],
+    activation: str = "relu",
 ) -> dict[str, bytes]:
     """The content of model.safetensors and model.py."""
     arrays = flatten_dict(weights.params) | flatten_dict(weights.statistics["batch_stats"])
@@ -28,7 +33,12 @@ def pytorch_files(
         tensors[name] = np.array(moment, np.float32).reshape(1, -1, 1, 1)
     plan = make_plan(model, image_shape)
     layers = [layer._replace(name=_dotted(layer.name)) for layer in plan.layers]
-    architecture = plan._asdict() | {"layers": layers, "image_shape": image_shape, "classes": classes}
+    architecture = plan._asdict() | {
+        "layers": layers,
+        "image_shape": image_shape,
+        "classes": classes,
+        "activation": activation,
+    }
     return {
         "model.safetensors": safetensors.numpy.save(tensors, {"architecture": json.dumps(architecture)}),
         "model.py": importlib.resources.files("exgrad_jax.models").joinpath("exported/model.py").read_bytes(),

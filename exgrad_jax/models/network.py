@@ -36,7 +36,9 @@ def is_built_in(name: str) -> bool:
     return ":" not in name
 
 
-def make_network(model: Any, classes: int, image_shape: tuple[int, ...], moments: Moments, seed: int) -> Network:
+def make_network(
+    model: Any, classes: int, image_shape: tuple[int, ...], moments: Moments, seed: int, activation: str = "relu"
+) -> Network:
     """`model` is a built-in name, "module:factory", a factory, or what a factory returns.
 
     A factory takes `(classes, image_shape, key)`. It returns an NNX module, a Linen module, or a Linen module and its
@@ -44,7 +46,7 @@ def make_network(model: Any, classes: int, image_shape: tuple[int, ...], moments
     """
     key, example = jax.random.key(seed), jnp.zeros((2, *image_shape), jnp.float32)
     if isinstance(model, str) and is_built_in(model):
-        return _built_in(Classifier(make_plan(model, image_shape), classes, moments), key, example)
+        return _built_in(Classifier(make_plan(model, image_shape), classes, moments, activation), key, example)
     if isinstance(model, str):
         model = _import_factory(model)
     if callable(model) and not isinstance(model, nn.Module | nnx.Module):

@@ -27,7 +27,7 @@ _IN_NAME = {
     "--beta-adv": "beta_adv",
     "--beta-awp": "beta_awp",
 }
-_HASHES = ("train images", "val images", "test images", "model shapes")
+_HASHES = ("train images", "val images", "test images", "extra images", "model shapes")
 # Test curves change no weight, so they are named only where nothing else tells two rows apart.
 _SAID_ELSEWHERE = {*_OF_BLOCK, *_IN_NAME, "--method", "--match-norm", "--test-curves", "--test-size"}
 

@@ -3,15 +3,14 @@
 import hashlib
 from pathlib import Path
 
-from exgrad_jax.training.run import write_whole
+from exgrad_jax.training.run import check_folder, write_whole
 
 _MANIFEST = ".report-files"
 
 
 def place(new: Path, out: Path) -> None:
     """Copies the files of `new` to `out`, and removes an earlier report's, which would pass for this one's."""
-    if out.is_file():
-        raise ValueError(f"--out={out} is a file. Name a folder.")
+    check_folder(out)
     known = (out / _MANIFEST).read_text().splitlines() if (out / _MANIFEST).exists() else []
     listed = {out / Path(line.partition(" ")[2]).name for line in known}
     earlier = {path for path in listed if path.is_file() and _entry(path) in known}

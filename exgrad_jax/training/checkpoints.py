@@ -24,7 +24,7 @@ class DamagedCheckpoint(OSError):
 
 
 class Checkpoint(NamedTuple):
-    arrays: dict[str, np.ndarray]  # "params.*", "statistics.*" and "momentum.*"
+    arrays: dict[str, np.ndarray]  # "params.*", "statistics.*", "momentum.*", and behind an average "raw.*"
     history: list[Line]  # a line for each finished epoch
     figures: list[list[float]]  # a row for each step of the unfinished epoch,
     seconds: float  # and the time that they took
@@ -36,6 +36,9 @@ class Checkpoint(NamedTuple):
     @property
     def notes(self) -> str:
         return json.dumps([self.history, self.figures, self.seconds])
+
+    def steps_taken(self, steps_per_epoch: int) -> int:
+        return len(self.history) * steps_per_epoch + len(self.figures)
 
     def restore(self, group: str, like: Tree) -> Tree:
         """The arrays of one group, in the structure of `like`."""

@@ -8,16 +8,38 @@ from typing import Any, Literal, get_args, get_origin
 
 Method = Literal["exgrad", "awp", "pgd-at", "trades", "trades-awp", "trades-exgrad"]
 
+PATHS = ("data", "class_list", "extra_data")
 # Settings that are recorded, but cannot change a result. The data counts through its fingerprint.
-INCIDENTAL = ("data", "class_list", "out", "workers", "checkpoint_minutes", "deterministic", "distributed")
+INCIDENTAL = (*PATHS, "out", "workers", "checkpoint_minutes", "deterministic", "distributed")
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "fast": {
+        "method": "trades-exgrad",
+        "response": "adjoint",
+        "attack_steps": 2,
+        "schedule": "cosine",
+        "warmup": 0.03,
+        "ema": 0.995,
+    },
+}
 AUGMENTATIONS = ("resized-crop", "crop", "flip")
 
 _FIXED = {"awp": (0.0, 0.0, 1.0), "pgd-at": (0.0, 1.0, 0.0), "trades": (0.0, 1.0, 0.0), "trades-awp": (0.0, 0.0, 1.0)}
 _LEAST = {"train_size": 2, "batch_size": 2, "workers": 0, "seed": 0, "attack_steps": 0}
 
 
+class _FromRecipe(type):
+    """Only the caller of the class knows which settings were given, and so which are left to the recipe."""
+
+    def __call__(cls, *arguments: Any, recipe: str = "paper", **given: Any) -> Any:
+        defaults = recipe_settings(recipe)
+        if defaults and len(given) >= len(dataclasses.fields(Config)):
+            raise ValueError(f"recipe={recipe!r} has no setting left to choose. Use Config(recipe=...), not replace.")
+        return super().__call__(*arguments, **defaults | given)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(metaclass=_FromRecipe):
     """Trains a classifier adversarially. Run the same command again to go on where it stopped."""
 
     data: str = "digits"
@@ -26,6 +48,8 @@ class Config:
     """wrn-DEPTH-WIDTH, preact-resnet-18, small-cnn, or module:factory for your own."""
     method: Method = "exgrad"
     """The training method."""
+    recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
+    """A set of defaults: the paper's, or those that give the most robustness for the work. Other flags override it."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
 
@@ -67,6 +91,10 @@ class Config:
     """Images in a step, over all devices."""
     learning_rate: float = 0.1
     """SGD's first learning rate."""
+    schedule: Literal["drops", "cosine"] = "drops"
+    """How the learning rate falls: at --drops, or along half a cosine to zero."""
+    warmup: float = 0.0
+    """The share of the run over which the learning rate first rises from zero."""
     drops: tuple[float, ...] = (0.5, 0.75)
     """The shares of the run after which the learning rate drops."""
     drop_factor: float = 0.1
@@ -75,6 +103,12 @@ class Config:
     """SGD's momentum."""
     weight_decay: float = 5e-4
     """Added to the gradient, times each weight."""
+    ema: float = 0.0
+    """Validates and tests a moving average of the weights with this decay, such as 0.995."""
+    label_smoothing: float = 0.0
+    """The share of each label that is spread over all the classes, such as 0.1."""
+    activation: Literal["relu", "silu"] = "relu"
+    """The activation of a built-in model."""
     precision: Literal["auto", "float32", "mixed", "bfloat16"] = "auto"
     """mixed runs the attack in bfloat16, and bfloat16 every pass. auto is mixed where the accelerator has bfloat16."""
     seed: int = 0
@@ -82,6 +116,12 @@ class Config:
 
     augment: str = "none"
     """none, or some of crop, flip and resized-crop, with commas."""
+    cutmix: bool = False
+    """Pastes a box from another image into each, and mixes their labels by area."""
+    extra_data: str | None = None
+    """An .npz of extra or generated images, with the keys image and label. It may be larger than memory."""
+    extra_ratio: float | None = None
+    """The share of each batch that comes from --extra-data. By default 0.7."""
     train_size: int | None = None
     """Trains on a class-balanced sample of this many images."""
     val_size: int | None = None
@@ -109,11 +149,17 @@ class Config:
     distributed: str | None = None
     """auto joins the hosts of a TPU pod or MPI job; HOST:PORT,COUNT,INDEX joins by hand. srun needs neither."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, recipe: str) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field.name, field.type, getattr(self, field.name)))
         if not self.learning_rate > 0 or not self.momentum < 1 or self.seed >= 2**32:
             raise ValueError("--learning-rate must be above 0, --momentum below 1 and --seed below 2**32.")
+        for name in ("warmup", "ema", "label_smoothing"):
+            if getattr(self, name) >= 1:
+                raise ValueError(f"{flag(name)}={getattr(self, name):g} must be a share below 1.")
+        self._check_extra()
+        if self.activation != "relu" and ":" in self.model:
+            raise ValueError(f"--activation={self.activation} is for the built-in models. Set it in your own.")
         if not all(0 < share < 1 for share in self.drops):
             raise ValueError(f"--drops={self.drops} must be shares of the run between 0 and 1, such as 0.5 0.75.")
         if unknown := set(self.augment.split(",")) - {"none", *AUGMENTATIONS}:
@@ -127,6 +173,12 @@ class Config:
             )
         if self.precision == "bfloat16" and self.response == "probe":
             raise ValueError("--response=probe needs float32 passes. Use --precision=mixed, or --response=adjoint.")
+
+    def _check_extra(self) -> None:
+        if self.extra_ratio is not None and not (self.extra_data and 0 < self.extra_ratio <= 1):
+            raise ValueError(f"--extra-ratio={self.extra_ratio:g} needs --extra-data, and must be above 0 and up to 1.")
+        if self.extra_data and (self.class_list or self.class_count):
+            raise ValueError("--class-list and --class-count renumber the classes, so --extra-data's would be wrong.")
 
     @property
     def _betas(self) -> tuple[float | None, float | None, float | None]:
@@ -152,20 +204,24 @@ class Config:
             ignored += ["radius", "response", "kappa"]
         if self.coefficients[2] == 0 and not self.match_norm:
             ignored += ["gamma"]
-        return (
-            values
-            | dict.fromkeys(ignored)
-            | {
-                "drops": sorted(self.drops),
-                "augment": ",".join(self.augmentations) or "none",
-                "test_curves": self.test_curves or self.select == "test-pgd",
-            }
-        )
+        if self.schedule == "cosine":
+            ignored += ["drops", "drop_factor"]
+        values["drops"] = sorted(self.drops)
+        values["augment"] = ",".join(self.augmentations) or "none"
+        values["test_curves"] = self.test_curves or self.select == "test-pgd"
+        values["extra_ratio"] = self.extra_data and (self.extra_ratio or 0.7)
+        return values | dict.fromkeys(ignored)
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Config":
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in settings.items() if name in names and value is not None})
+
+
+def recipe_settings(recipe: str) -> dict[str, Any]:
+    if recipe not in RECIPES:
+        raise ValueError(f"--recipe={recipe} must be one of {', '.join(RECIPES)}.")
+    return RECIPES[recipe]
 
 
 def flag(name: str) -> str:

@@ -23,7 +23,12 @@ def passes_per_step(config: Config) -> int:
     candidates = 3 * clean + (6 if config.is_trades else 3) * (1 + (awp or config.match_norm))
     adjoint = config.response == "adjoint" or config.precision == "bfloat16"
     responses = 0 if not domain.free else 2 if adjoint else 1 + sum(domain.used)
-    return 2 * config.attack_steps + config.is_trades + candidates + responses
+    return 2 * config.attack_steps + config.is_trades + candidates + responses + bool(config.ema)
+
+
+def training_passes(config: Config, images_per_epoch: int) -> int:
+    """Of single images, over the whole run."""
+    return config.epochs * images_per_epoch * passes_per_step(config)
 
 
 def apgd_images(config: Config, train_images: int, classes: int, test_images: int) -> int:

@@ -65,6 +65,18 @@ class Devices:
             lambda own, first: np.array(first, own.dtype), tree, multihost_utils.broadcast_one_to_all(tree)
         )
 
+    def from_primary(self, like: Tree, load: Callable[[], tuple[Tree, T]]) -> tuple[Tree, T]:
+        """Runs `load` on the first host alone. All hosts get its arrays, shaped as `like`, and its JSON value."""
+        arrays = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
+
+        def act() -> T:
+            nonlocal arrays
+            arrays, value = load()
+            return value
+
+        value = self.on_primary(act)
+        return self.broadcast(arrays), value
+
     def on_primary(self, act: Callable[[], T]) -> T:
         """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""
         if self.hosts == 1:

@@ -34,14 +34,14 @@ class Epochs:
 
     @property
     def steps_taken(self) -> int:
-        return len(self.history) * self.job.steps_per_epoch + len(self._figures)
+        return Checkpoint({}, self.history, self._figures, 0).steps_taken(self.job.steps_per_epoch)
 
     def run(self) -> None:
         job, config = self.job, self.job.config
         job.devices.on_primary(lambda: rewrite_history(job.run, self.history))
         with (
             deferred_signals() as self._interrupts,
-            feed(config, job.dataset.train, job.batch_size, self.steps_taken, job.devices) as batches,
+            feed(config, job.dataset.train, job.extra, job.batch_size, self.steps_taken, job.devices) as batches,
             job.screen.bar("", job.total_steps * job.batch_size, self.steps_taken * job.batch_size) as advance,
         ):
             try:
@@ -101,7 +101,8 @@ class Epochs:
 
     def _save(self) -> None:
         def start_writing() -> None:
-            trees = self.state.weights._asdict() | {"momentum": self.state.momentum}
+            trees = self.state.outcome._asdict() | {"momentum": self.state.momentum}
+            trees |= {"raw": self.state.weights} if self.state.average else {}
             # Copies, since the next step writes over these buffers.
             arrays = {k: np.array(v) for group, tree in trees.items() for k, v in named(group, tree).items()}
             self._checkpoints.save(Checkpoint(arrays, list(self.history), list(self._figures), self._seconds))
@@ -127,7 +128,7 @@ class Epochs:
     def _score(self, part: str, split: Split, losses: tuple[str, ...]) -> dict[str, float]:
         def right(indices: np.ndarray, loss: str | None) -> np.ndarray:
             verdicts = [np.zeros(0, bool)]
-            for batch in self.job.scorer.verdicts(self.state.weights, split, indices, loss):
+            for batch in self.job.scorer.verdicts(self.state.outcome, split, indices, loss):
                 verdicts.append(batch)
                 if stop := self._requests()[0]:
                     self._stop(stop)

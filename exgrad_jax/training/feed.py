@@ -7,12 +7,17 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from exgrad_jax.data.augment import augment
 from exgrad_jax.data.dataset import Split
+from exgrad_jax.data.extra import Extra
+from exgrad_jax.data.stream import stream_batches, stream_extra
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.devices import Devices
 
-Batches = Iterator[tuple[jax.Array, jax.Array]]
+Batch = tuple[jax.Array, jax.Array]
+Batches = Iterator[Batch]
 
 
 def device_augmentations(config: Config, split: Split) -> tuple[str, ...]:
@@ -20,14 +25,46 @@ def device_augmentations(config: Config, split: Split) -> tuple[str, ...]:
     return tuple(kind for kind in config.augmentations if split.pixels is not None or kind != "resized-crop")
 
 
+def extra_places(config: Config, batch_size: int) -> np.ndarray:
+    """Which rows of a batch are extra images: one at least, and spread evenly, so that the hosts read as many each."""
+    count = max(1, round((config.extra_ratio or 0) * batch_size))
+    return np.diff(np.arange(batch_size + 1) * count // batch_size) > 0
+
+
 @contextlib.contextmanager
-def feed(config: Config, split: Split, batch_size: int, first_step: int, devices: Devices) -> Iterator[Batches]:
+def feed(
+    config: Config, split: Split, extra: Extra | None, batch_size: int, first_step: int, devices: Devices
+) -> Iterator[Batches]:
     """Endless batches of bytes and labels on the devices. An epoch leaves out the remainder of its shuffled order."""
+    with _own(config, split, batch_size, first_step, devices) as batches:
+        if extra is None:
+            yield batches
+            return
+        places, rows = extra_places(config, batch_size), devices.own_rows(batch_size)
+        missed = tuple(set(config.augmentations) - set(device_augmentations(config, split)))
+
+        @functools.partial(jax.jit, out_shardings=devices.split)
+        def mix(step: int, own: Batch, more: Batch) -> Batch:
+            pixels = augment(_key(config.seed, 3, step), more[0], missed)
+            return jnp.where(places[:, None, None, None], pixels, own[0]), jnp.where(places, more[1], own[1])
+
+        drawing = stream_extra(
+            extra, places, seed=config.seed, first_step=first_step, rows=rows, workers=config.workers
+        )
+        with drawing as drawn:
+            yield map(mix, itertools.count(first_step), batches, map(devices.put_rows, drawn))
+
+
+def _key(seed: int, purpose: int, number: int) -> jax.Array:
+    """No step has a number this large, so no attack this key."""
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**32 - purpose), number)
+
+
+@contextlib.contextmanager
+def _own(config: Config, split: Split, batch_size: int, first_step: int, devices: Devices) -> Iterator[Batches]:
     if split.pixels is not None:
         yield _from_device(split, batch_size, config.seed, first_step, devices)
         return
-    from exgrad_jax.data.stream import stream_batches
-
     with stream_batches(
         split,
         batch_size=batch_size,
@@ -47,11 +84,10 @@ def _from_device(split: Split, batch_size: int, seed: int, first_step: int, devi
 
     @functools.partial(jax.jit, out_shardings=devices.copied)
     def shuffle(epoch: int) -> jax.Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**32 - 2), epoch)
-        return jax.random.permutation(key, len(split))[: steps * batch_size].reshape(steps, batch_size)
+        return jax.random.permutation(_key(seed, 2, epoch), len(split))[: steps * batch_size].reshape(steps, batch_size)
 
     @functools.partial(jax.jit, out_shardings=devices.split)
-    def take(rows: jax.Array, labels: jax.Array, order: jax.Array, step: int) -> tuple[jax.Array, jax.Array]:
+    def take(rows: jax.Array, labels: jax.Array, order: jax.Array, step: int) -> Batch:
         chosen = order[step]
         return jnp.reshape(rows[chosen], (batch_size, *split.store.shape[1:])), labels[chosen]
 

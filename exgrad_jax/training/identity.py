@@ -10,17 +10,20 @@ from typing import Any
 
 from exgrad_jax import __version__
 from exgrad_jax.data.dataset import Dataset
-from exgrad_jax.training.config import INCIDENTAL, Config, flag
+from exgrad_jax.data.extra import Extra
+from exgrad_jax.training.config import INCIDENTAL, PATHS, Config, flag
 
 Record = dict[str, Any]
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+# Any new setting joins these, so that the folders of the runs that do without it keep their names.
+_NAMED_IF_SET = ("schedule", "warmup", "ema", "label_smoothing", "activation", "cutmix", "extra_ratio")
 
 
-def describe(config: Config, dataset: Dataset) -> Record:
+def describe(config: Config, dataset: Dataset, extra: Extra | None = None) -> Record:
     """The part of config.json that comes from the settings and the data."""
     settings = config.settings()
-    for name in ("data", "class_list"):
+    for name in PATHS:
         # Absolute, so that later commands find it from anywhere.
         if settings[name] and settings[name] not in ("digits", "cifar10", "cifar100"):
             path = Path(settings[name]).expanduser()
@@ -35,7 +38,7 @@ def describe(config: Config, dataset: Dataset) -> Record:
             "split_rule": dataset.split_rule,
             "mean": list(mean),
             "deviation": list(deviation),
-            "fingerprint": dataset.fingerprint(),
+            "fingerprint": dataset.fingerprint() | ({"extra": extra.fingerprint} if extra else {}),
         },
         "versions": {"exgrad_jax": __version__} | {name: importlib.metadata.version(name) for name in _PACKAGES},
     }
@@ -59,7 +62,8 @@ def differences(stored: Record, given: Record) -> list[str]:
     names = [name for name in here if name in there and there[name] != here[name]]
     found = [f"{name} is {there[name]} there and {here[name]} here" for name in names if name.startswith("--")]
     if parts := [name.removesuffix(" images") for name in names if name.endswith(" images")]:
-        found.append(f"the {', '.join(parts)} images differ ({stored['data']} there, {given['data']} here)")
+        source = "extra_data" if parts == ["extra"] else "data"
+        found.append(f"the {', '.join(parts)} images differ ({stored[source]} there, {given[source]} here)")
     return found + (["the model's weights have other shapes"] if "model shapes" in names else [])
 
 
@@ -69,7 +73,8 @@ def short_hash(content: Any) -> str:
 
 def default_folder(record: Record, *more: Any) -> Path:
     """The same on every machine, so that running a command again finds its run."""
-    code = short_hash([science(record), *more])
+    unset = {flag(name): getattr(Config, name) for name in _NAMED_IF_SET}
+    code = short_hash([{k: v for k, v in science(record).items() if k not in unset or v != unset[k]}, *more])
     radius = [f"r{record['radius']:g}"] if record["radius"] else []
     words = [record["dataset"]["name"], record["model"], record["method"], *radius, f"seed{record['seed']}", code]
     return Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(words)))

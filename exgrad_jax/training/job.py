@@ -9,6 +9,7 @@ import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.data.dataset import Dataset
+from exgrad_jax.data.extra import Extra, open_extra
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.architectures import make_plan
 from exgrad_jax.models.network import Network, is_built_in
@@ -18,7 +19,7 @@ from exgrad_jax.training.checkpoints import digest, named
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.console import Screen
 from exgrad_jax.training.devices import Devices
-from exgrad_jax.training.run import FORMAT_VERSION, Run
+from exgrad_jax.training.run import FORMAT_VERSION, Run, check_folder
 from exgrad_jax.training.scoring import Scorer
 from exgrad_jax.training.step import training_attack
 from exgrad_jax.training.trained import FROM_PYTHON, count_tested, network_for, open_dataset
@@ -29,6 +30,7 @@ class Job:
     config: Config  # with its epsilon and precision settled
     record: identity.Record  # its config.json
     dataset: Dataset
+    extra: Extra | None
     network: Network
     run: Run
     devices: Devices
@@ -71,8 +73,9 @@ def prepare(config: Config, model: Any = None, data: Any = None) -> Job:
     dataset = open_dataset(config, data)
     count_tested(config.test_size, dataset)
     training_attack(config).threat.check_shape(dataset.image_shape)
+    extra = open_extra(config.extra_data, dataset.image_shape, len(dataset.classes)) if config.extra_data else None
 
-    record = {"format_version": FORMAT_VERSION, **identity.describe(config, dataset), "device": str(devices)}
+    record = {"format_version": FORMAT_VERSION, **identity.describe(config, dataset, extra), "device": str(devices)}
     network = network_for(record, model)
     if not is_built_in(config.model):
         shapes = named("", jax.eval_shape(network.init))
@@ -95,7 +98,7 @@ def prepare(config: Config, model: Any = None, data: Any = None) -> Job:
             f"Choose a --batch-size that is a multiple of {devices.count}."
         )
     settled = dataclasses.replace(Config.from_settings(record), out=run.path)
-    return Job(settled, record, dataset, network, run, devices, Screen(not devices.is_primary))
+    return Job(settled, record, dataset, extra, network, run, devices, Screen(not devices.is_primary))
 
 
 def check_config(config: Config) -> Config:
@@ -109,8 +112,7 @@ def check_config(config: Config) -> Config:
 def stored_record(run: Run) -> identity.Record | None:
     if run.exists():
         return run.record()
-    if run.path.is_file():
-        raise ValueError(f"--out={run.path} is a file. Name a folder.")
+    check_folder(run.path)
     for name in ("checkpoints", "metrics.jsonl", "results.json", "curves.png"):
         if (run.path / name).exists():
             raise ValueError(f"{run.path} holds {name} but no config.json, so it is not resumed. Choose another --out.")

@@ -18,7 +18,7 @@ from exgrad_jax.training.curves import draw_curves, rewrite_history
 from exgrad_jax.training.devices import idle_gpu, join_hosts, memory_advice
 from exgrad_jax.training.epochs import Epochs
 from exgrad_jax.training.evaluator import Evaluator
-from exgrad_jax.training.feed import device_augmentations
+from exgrad_jax.training.feed import device_augmentations, extra_places
 from exgrad_jax.training.history import SELECTION, Line, best_epoch
 from exgrad_jax.training.job import Job, check_same_run, prepare, stored_record
 from exgrad_jax.training.run import Run
@@ -74,13 +74,15 @@ def _introduce(job: Job) -> None:
         f"data    {dataset.name}, {len(dataset.classes)} classes, {' x '.join(map(str, dataset.image_shape))}: "
         f"{len(dataset.train):,} images to train on, {len(dataset.val):,} held out, {job.test_images:,} to test"
     )
+    if job.extra:
+        say(f"extra   {len(job.extra):,} images, for {extra_places(config, job.batch_size).sum():,} of each batch")
     say(f"method  {config.method}{radius}, {threat_text(config.norm, job.record['epsilon'])}")
     say(f"steps   {config.epochs} x {job.steps_per_epoch:,}, of {job.batch_size:,} images each")
     say(f"folder  {job.run.path}")
     if gpu := idle_gpu():
         job.screen.warn(f'This machine has an {gpu}, but JAX is not using it. Install: pip install "jax[cuda12]"')
     if job.devices.is_cpu:
-        passes = job.total_steps * job.batch_size * cost.passes_per_step(config)
+        passes = cost.training_passes(config, job.steps_per_epoch * job.batch_size)
         flops = passes * cost.forward_flops(job.network, dataset.image_shape)
         if flops > 1e14 and (seconds := cost.rough_seconds(flops)) > 3600:
             job.screen.warn(
@@ -106,8 +108,8 @@ def _small_command(job: Job) -> str:
 
 def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
     config, devices = job.config, job.devices
-    start, weights, momentum = _starting_point(job, checkpoints)
-    steps_taken = len(start.history) * job.steps_per_epoch + len(start.figures)
+    start, (weights, momentum, average) = _starting_point(job, checkpoints)
+    steps_taken = start.steps_taken(job.steps_per_epoch)
     if steps_taken:
         job.screen.say(f"Going on from step {steps_taken:,} of {job.total_steps:,}.")
     if len(start.history) == config.epochs:
@@ -117,7 +119,7 @@ def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
         return start.history
 
     build = jax.jit(functools.partial(make_state, config, job.total_steps), out_shardings=devices.copied)
-    state = build(*devices.put_copies((weights, momentum, np.int32(steps_taken))))
+    state = build(*devices.put_copies((weights, momentum, np.int32(steps_taken), average)))
     step = make_step(config, job.network, job.total_steps, device_augmentations(config, job.dataset.train))
     pixels = jax.ShapeDtypeStruct((job.batch_size, *job.dataset.image_shape), np.uint8, sharding=devices.split)
     labels = jax.ShapeDtypeStruct((job.batch_size,), np.int32, sharding=devices.split)
@@ -131,42 +133,38 @@ def _train(job: Job, checkpoints: Checkpoints) -> list[Line]:
     return epochs.history
 
 
-def _starting_point(job: Job, checkpoints: Checkpoints) -> tuple[Checkpoint, Weights, Tree]:
-    """The newest sound checkpoint with its weights and momentum, or a fresh model."""
-    like = jax.eval_shape(job.network.init)
-    trees = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), (like, like.params))
+def _starting_point(job: Job, checkpoints: Checkpoints) -> tuple[Checkpoint, Tree]:
+    """The newest sound checkpoint with its weights, momentum and average, or a fresh model."""
+    like, averaging = jax.eval_shape(job.network.init), bool(job.config.ema)
 
-    def recover() -> tuple[Any, ...]:
-        nonlocal trees
+    def recover() -> tuple[Tree, tuple[Any, ...]]:
         newest, damaged = checkpoints.recover()
         for message in damaged:
             job.screen.warn(message)
         if newest is None:
-            trees = jax.device_get(job.network.init()), trees[1]
-            return [], [], 0.0
-        trees = restore_weights(newest, job.network), newest.restore("momentum", like.params)
-        return newest[1:]
+            weights = outcome = jax.device_get(job.network.init())
+            momentum = jax.tree.map(np.zeros_like, weights.params)
+        else:
+            outcome, momentum = restore_weights(newest, job.network), newest.restore("momentum", like.params)
+            weights = newest.restore("raw", like) if averaging else outcome
+        return (weights, momentum, outcome if averaging else None), newest[1:] if newest else ([], [], 0.0)
 
-    start = Checkpoint({}, *job.devices.on_primary(recover))
-    weights, momentum = job.devices.broadcast(trees)
-    return start, weights, momentum
+    trees, notes = job.devices.from_primary((like, like.params, like if averaging else None), recover)
+    return Checkpoint({}, *notes), trees
 
 
 def _test(job: Job, checkpoints: Checkpoints, history: list[Line]) -> None:
     """Clean and PGD accuracy on all the test images, and both APGDs on as many as the training's size warrants."""
     config, devices, dataset = job.config, job.devices, job.dataset
-    weights = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(job.network.init))
 
-    def load_best() -> str:
-        nonlocal weights
+    def load_best() -> tuple[Weights, str]:
         name = checkpoints.best(history) or checkpoints.names()[-1]
-        weights = restore_weights(checkpoints.load(name), job.network)
-        return name
+        return restore_weights(checkpoints.load(name), job.network), name
 
-    name = devices.on_primary(load_best)
+    weights, name = devices.from_primary(jax.eval_shape(job.network.init), load_best)
     if name != epoch_name(epoch := best_epoch(history, config.select) or config.epochs):
         job.screen.warn(f"The checkpoint of epoch {epoch}, the best, was lost. {name} is the best that is left.")
-    trained = Trained(job.network, devices.broadcast(weights), name)
+    trained = Trained(job.network, weights, name)
     evaluator = Evaluator(job.run, job.record, trained, dataset.test, job.test_images, job.scorer, job.screen)
     few = cost.apgd_images(config, len(dataset.train), len(dataset.classes), job.test_images)
     attacked = evaluator.measure(("pgd", "apgd_ce", "apgd_t"), few)

@@ -14,7 +14,7 @@ import numpy as np
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.history import Line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Run:
@@ -100,6 +100,11 @@ class Run:
             return dict(json.loads((self.path / name).read_bytes()))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.path / name} is damaged: {error}.") from error
+
+
+def check_folder(out: Path) -> None:
+    if out.is_file():
+        raise ValueError(f"--out={out} is a file. Name a folder.")
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.data.augment import augment
+from exgrad_jax.data.augment import augment, cutmix
 from exgrad_jax.method.losses import cross_entropy, kl_divergence
 from exgrad_jax.method.state import diagnostics, find_state, model_state
-from exgrad_jax.method.transform import exgrad_transform
-from exgrad_jax.method.trees import Tree
+from exgrad_jax.method.transform import Attack, exgrad_transform
+from exgrad_jax.method.trees import Tree, combine
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.training.config import Config
 
@@ -25,10 +25,16 @@ class TrainState(NamedTuple):
     params: Tree
     opt_state: Any
     key: jax.Array  # raw key data; with the step's number it gives the augmentation and the dropout masks
+    average: Weights | None  # with --ema
 
     @property
     def weights(self) -> Weights:
         return Weights(self.params, model_state(self.opt_state))
+
+    @property
+    def outcome(self) -> Weights:
+        """The weights that are validated and tested."""
+        return self.average or self.weights
 
     @property
     def momentum(self) -> Tree:
@@ -46,15 +52,26 @@ def training_attack(config: Config) -> PGD:
 def make_schedule(config: Config, total_steps: int) -> optax.Schedule:
     # Counted, since two drops of a short run may fall on one step. The last step comes after them all.
     drops = [min(math.ceil(share * total_steps), max(total_steps - 1, 1)) for share in config.drops]
-    return lambda step: config.learning_rate * config.drop_factor ** jnp.sum(step >= jnp.array(drops, jnp.int32))
+    rising = math.floor(config.warmup * total_steps)
+
+    def schedule(step: Any) -> jax.Array:
+        if config.schedule == "cosine":
+            factor = jnp.cos(jnp.pi / 2 * jnp.maximum(step - rising, 0) / (total_steps - rising)) ** 2
+        else:
+            factor = config.drop_factor ** jnp.sum(step >= jnp.array(drops, jnp.int32))
+        return config.learning_rate * factor * jnp.minimum((step + 1) / (rising + 1), 1)
+
+    return schedule
 
 
-def make_optimizer(config: Config, total_steps: int, statistics: Tree = None) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    config: Config, total_steps: int, statistics: Tree = None, attack: Attack | None = None
+) -> optax.GradientTransformationExtraArgs:
     schedule = make_schedule(config, total_steps)
     exgrad = exgrad_transform(
         schedule,
         radius=config.radius,
-        attack=training_attack(config),
+        attack=attack or training_attack(config),
         gamma=config.gamma,
         kappa=config.kappa,
         coefficients=config.coefficients,
@@ -67,42 +84,71 @@ def make_optimizer(config: Config, total_steps: int, statistics: Tree = None) ->
 
 
 def make_state(
-    config: Config, total_steps: int, weights: Weights, momentum: Tree, steps_taken: jax.Array
+    config: Config,
+    total_steps: int,
+    weights: Weights,
+    momentum: Tree,
+    steps_taken: jax.Array,
+    average: Weights | None = None,
 ) -> TrainState:
     """The state after `steps_taken` steps. These few things are all that a checkpoint needs to hold."""
     exgrad, decay, sgd = make_optimizer(config, total_steps, weights.statistics).init(weights.params)  # type: ignore
     sgd = optax.tree.set(sgd, trace=momentum, count=steps_taken)
     key = jax.random.fold_in(jax.random.key(config.seed), 2**32 - 1)  # no step has this number, so no attack this key
-    return TrainState(weights.params, (exgrad._replace(steps_taken=steps_taken), decay, sgd), jax.random.key_data(key))
+    average = jax.tree.map(jnp.copy, average or weights) if config.ema else None
+    opt_state = exgrad._replace(steps_taken=steps_taken), decay, sgd
+    return TrainState(weights.params, opt_state, jax.random.key_data(key), average)
 
 
 def make_step(config: Config, network: Network, total_steps: int, augmentations: tuple[str, ...]) -> Step:
     """From the state and a batch of bytes with its labels, to the next state and the step's `FIGURES`."""
-    optimizer = make_optimizer(config, total_steps)
 
     # Left to itself, a TPU would round float32 products to bfloat16.
     @jax.default_matmul_precision("tensorfloat32")
     def step(state: TrainState, pixels: jax.Array, labels: jax.Array) -> tuple[TrainState, jax.Array]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), find_state(state.opt_state).steps_taken)
+        steps_taken = find_state(state.opt_state).steps_taken
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), steps_taken)
         augment_key, model_key = jax.random.split(key)
         images = augment(augment_key, pixels, augmentations).astype(jnp.float32) / 255
+        if config.cutmix:
+            classes = jax.eval_shape(network.apply, state.weights, images)[0].shape[1]
+            images, labels = cutmix(jax.random.fold_in(augment_key, 1), images, labels, classes)
+        trained_on = images
+
+        def attack(*arguments: Any) -> jax.Array:
+            nonlocal trained_on
+            trained_on = training_attack(config)(*arguments)
+            return trained_on
+
         losses = make_losses(config, network, state.weights, images, model_key)
-        updates, opt_state = optimizer.update(
+        updates, opt_state = make_optimizer(config, total_steps, attack=attack).update(
             None, state.opt_state, state.params, inputs=images, labels=labels, **losses
         )  # type: ignore[arg-type]
         params = optax.apply_updates(state.params, updates)
 
+        if average := state.average:
+            # Early on it forgets faster, or the initial weights would linger in a short run.
+            decay = jnp.minimum(config.ema, (1 + steps_taken) / (10 + steps_taken))
+            average = average._replace(params=combine([decay, 1 - decay], [average.params, params]))
+            # Other weights have other statistics, so the average takes its own, on the same images.
+            _, new = network.apply(average, trained_on, model_key, _pass_dtype(config))
+            average = average._replace(statistics=optax.tree.cast_like(new, average.statistics))
+
         last = diagnostics(opt_state)
         finite = jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params)]))
         figures = [last.adversarial_loss, 100 * last.adversarial_accuracy, *last.beta, last.p_clean, last.norm_ratio]
-        return TrainState(params, opt_state, state.key), jnp.stack([*figures, finite])
+        return TrainState(params, opt_state, state.key, average), jnp.stack([*figures, finite])
 
     return step
 
 
+def _pass_dtype(config: Config) -> Any:
+    return jnp.bfloat16 if config.precision == "bfloat16" else None
+
+
 def make_losses(config: Config, network: Network, weights: Weights, clean: jax.Array, key: jax.Array) -> dict[str, Any]:
     """`loss_fn` and `attack_loss_fn` for one batch."""
-    dtype = jnp.bfloat16 if config.precision == "bfloat16" else None
+    dtype, smoothing = _pass_dtype(config), config.label_smoothing
     attack_dtype = jnp.bfloat16 if config.precision in ("mixed", "bfloat16") else None
     attack_key = key if config.attack_statistics == "batch" else None
     # Outside the attack's loop, where it would be computed at every step.
@@ -111,10 +157,10 @@ def make_losses(config: Config, network: Network, weights: Weights, clean: jax.A
     def loss_fn(params: Tree, statistics: Tree, inputs: jax.Array, labels: jax.Array) -> Any:
         logits, new = network.apply(Weights(params, statistics), inputs, key, dtype)
         if target is None or inputs is clean:  # on the clean images themselves, TRADES's KL term is zero
-            return cross_entropy(logits, labels), (logits, new)
+            return cross_entropy(logits, labels, smoothing), (logits, new)
         clean_logits, _ = network.apply(Weights(params, statistics), clean, key, dtype)
         divergence = kl_divergence(clean_logits, logits)
-        return cross_entropy(clean_logits, labels) + config.trades_lambda * divergence, (logits, new)
+        return cross_entropy(clean_logits, labels, smoothing) + config.trades_lambda * divergence, (logits, new)
 
     def attack_loss_fn(params: Tree, statistics: Tree, inputs: jax.Array, labels: jax.Array) -> Any:
         logits, _ = network.apply(Weights(params, statistics), inputs, attack_key, attack_dtype)

@@ -92,7 +92,9 @@ def open_checkpoint(run: Run, which: str) -> Checkpoint:
 
 def network_for(record: Record, model: Any = None) -> Network:
     model = record["model"] if model is None else model
-    return make_network(model, len(record["classes"]), *input_form(record), record["seed"])
+    return make_network(
+        model, len(record["classes"]), *input_form(record), record["seed"], Config.from_settings(record).activation
+    )
 
 
 def input_form(record: Record) -> tuple[tuple[int, ...], Moments]:

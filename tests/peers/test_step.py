@@ -46,13 +46,16 @@ def test_two_steps_give_the_same_update(model, settings, form, tmp_path, monkeyp
     for _ in range(2):
         state, _ = step(state, pixels, labels)
         theirs.step(torch.tensor(pixels), torch.tensor(labels), torch.tensor(noise).permute(0, 3, 1, 2))
+        # PyTorch's running variance is unbiased, which is enough to turn the sign of some pixels' gradients.
+        for name, value in safetensors.numpy.load(exported(state.weights)).items():
+            if name.endswith("running_var"):
+                theirs.statistics[name].copy_(torch.tensor(value))
 
     before, after = (safetensors.numpy.load(exported(w)) for w in (weights, state.weights))
     found = dict(zip(theirs.network.names, theirs.params, strict=True))
     wanted = np.concatenate([(after[name] - before[name]).ravel() for name in found])
     errors = np.concatenate([(found[name].numpy() - after[name]).ravel() for name in found])
-    # Rounding turns the sign of a few pixels' gradients, and PyTorch's running variance is unbiased.
-    assert np.linalg.norm(errors) < 0.02 * np.linalg.norm(wanted)
+    assert np.linalg.norm(errors) < 2e-3 * np.linalg.norm(wanted)
     np.testing.assert_allclose(theirs.statistics["bn1.running_mean"], after["bn1.running_mean"], atol=1e-3)
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 WEIGHTS = Path(__file__).with_name("model.safetensors")
+ACTIVATIONS: dict[str, Any] = {"relu": F.relu, "silu": F.silu}
 
 
 def load(path: str | Path = WEIGHTS) -> "Classifier":
@@ -27,9 +28,12 @@ def load(path: str | Path = WEIGHTS) -> "Classifier":
 class Classifier(nn.Module):
     """`stem` and each of `layers` is (name, width, stride)."""
 
-    def __init__(self, family: str, stem: Any, layers: Any, image_shape: list[int], classes: list[str]) -> None:
+    def __init__(
+        self, family: str, stem: Any, layers: Any, image_shape: list[int], classes: list[str], activation: str = "relu"
+    ) -> None:
         super().__init__()
         self.family, self.classes, self.names = family, classes, [name for name, _, _ in layers]
+        self.activate = ACTIVATIONS[activation]
         height, width, channels = image_shape
         self.register_buffer("mu", torch.zeros(1, channels, 1, 1))
         self.register_buffer("sigma", torch.ones(1, channels, 1, 1))
@@ -37,7 +41,7 @@ class Classifier(nn.Module):
             if number == 1 or family == "small-cnn":
                 self._place(name, _conv(channels, features, stride))
             else:
-                self._place(name, Block(channels, features, stride, family))
+                self._place(name, Block(channels, features, stride, family, activation))
             if family == "small-cnn":
                 self._place(f"bn{number}", nn.BatchNorm2d(features))
             height, width, channels = -(-height // stride), -(-width // stride), features
@@ -54,12 +58,12 @@ class Classifier(nn.Module):
         x = layer("conv1")((images - self.get_buffer("mu")) / self.get_buffer("sigma"))
         if self.family == "small-cnn":
             for number, name in enumerate(self.names, 1):
-                x = layer(name)(F.relu(layer(f"bn{number}")(x)))
-            x = F.relu(layer(self.last_norm)(x)) / (x.shape[2] * x.shape[3]) ** 0.5
+                x = layer(name)(self.activate(layer(f"bn{number}")(x)))
+            x = self.activate(layer(self.last_norm)(x)) / (x.shape[2] * x.shape[3]) ** 0.5
             return layer(self.head)(x.permute(0, 2, 3, 1).flatten(1))
         for name in self.names:
             x = layer(name)(x)
-        return layer(self.head)(F.relu(layer(self.last_norm)(x)).mean((2, 3)))
+        return layer(self.head)(self.activate(layer(self.last_norm)(x)).mean((2, 3)))
 
     def _place(self, name: str, module: nn.Module) -> None:
         """Adds a module under a dotted name."""
@@ -75,8 +79,9 @@ class Classifier(nn.Module):
 class Block(nn.Module):
     """A pre-activation residual block. A shortcut that has weights takes the activated input."""
 
-    def __init__(self, inputs: int, width: int, stride: int, family: str) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, family: str, activation: str) -> None:
         super().__init__()
+        self.activate = ACTIVATIONS[activation]
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, width, stride)
         self.bn2, self.conv2 = nn.BatchNorm2d(width), _conv(width, width, 1)
         self.projection = None
@@ -86,10 +91,10 @@ class Block(nn.Module):
             self.add_module(self.projection, shortcut if family == "wrn" else nn.Sequential(shortcut))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        active = F.relu(self.bn1(x))
+        active = self.activate(self.bn1(x))
         if self.projection:
             x = self.get_submodule(self.projection)(active)
-        return x + self.conv2(F.relu(self.bn2(self.conv1(active))))
+        return x + self.conv2(self.activate(self.bn2(self.conv1(active))))
 
 
 def _conv(inputs: int, width: int, stride: int) -> nn.Conv2d:
