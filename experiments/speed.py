@@ -18,7 +18,6 @@ import jax
 
 from exgrad_jax.commands import shell
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.training import cost
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.devices import Devices, memory_advice
 from experiments import steps, timing
@@ -77,8 +76,7 @@ class Race:
         flags, peers = self.flags, [f"PyTorch {peer}" for peer in self.peers]
         return [
             f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, PGD-10. "
-            f"{self._hardware}; a float32 product reaches "
-            f"{cost.product_rate() / 1e9:,.0f} GFLOP/s.",
+            f"{self._hardware}.",
             f"Seconds for {EPOCH:,} images, as the median (least to most) of {flags.rounds} rounds, and peak memory.",
             "",
             *timing.table(["precision", "method"], [OURS, *peers, "best PyTorch / ours", "ours / AWP", "of peak"]),
@@ -168,6 +166,7 @@ def main(arguments: list[str] | None = None) -> None:
             late = longest and now + longest > started + limit
             write(*[timing.row([precision, "left out: give more --minutes"])] if late else race.measure(precision))
             longest = max(longest, time.monotonic() - now)
+        write("", steps.peaks())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,18 @@ from experiments import timing
 
 MOMENTS = ((0.5,) * 3, (0.25,) * 3)
 _STEPS = 10**9
+_peaks: dict[Any, float] = {}
+
+
+def peak(dtype: Any) -> float:
+    """The most FLOP/s that a large matrix product has reached so far: a shared machine has slow moments."""
+    _peaks[dtype] = max(_peaks.get(dtype, 0), cost.product_rate(dtype))
+    return _peaks[dtype]
+
+
+def peaks() -> str:
+    rates = (f"{rate / 1e9:,.0f} GFLOP/s in {jnp.dtype(dtype).name}" for dtype, rate in _peaks.items())
+    return f"The peak is a large matrix product's rate: {', '.join(rates)}."
 
 
 @functools.lru_cache(1)
@@ -45,6 +58,7 @@ class BareStep:
 
     def warm_up(self) -> int:
         """Gives the number of steps that take half a second or more."""
+        self.least_seconds()  # one more look at the peak
         seconds = timing.seconds(lambda: self.run(1))
         if seconds < 2:  # the first run of a short step says little
             seconds = timing.seconds(lambda: self.run(1))
@@ -59,4 +73,4 @@ class BareStep:
         config, passes = self.config, cost.passes_per_step(self.config)
         half = {"mixed": 2 * config.attack_steps, "bfloat16": passes}.get(config.precision, 0)
         each = config.batch_size * cost.forward_flops(self._network, self._shape)
-        return each * ((passes - half) / cost.product_rate() + (half and half / cost.product_rate(jnp.bfloat16)))
+        return each * ((passes - half) / peak(jnp.float32) + (half and half / peak(jnp.bfloat16)))

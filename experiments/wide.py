@@ -40,7 +40,7 @@ CASES: list[tuple[dict[str, Any], int, int]] = [
 _UNTIL_FIRST_STEP = """
 import os, sys
 from exgrad_jax.commands import shell, train
-shell.keep_freed_memory()
+shell.set_up_process()
 from exgrad_jax.training.epochs import Epochs
 Epochs._read = lambda *_: os._exit(0)
 train.main(sys.argv[1:])
@@ -70,6 +70,7 @@ def time_steps(rounds: int) -> Iterator[str]:
             [name, str(classes), str(side), f"{compiling:.0f}", rates, f"{step.peak_bytes >> 20:,}", share]
         )
         jax.clear_caches()
+    yield from ("", steps.peaks())
 
 
 def time_epoch(folder: Path) -> Iterator[str]:
@@ -141,7 +142,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, labels = Path(name), np.arange(60_000) % 10
         images = np.random.default_rng(0).integers(256, size=(len(labels), 32, 32, 3), dtype=np.uint8)
-        parts = {
+        parts: Any = {
             "x_train": images[:50_000],
             "y_train": labels[:50_000],
             "x_test": images[50_000:],

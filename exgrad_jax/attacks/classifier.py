@@ -72,9 +72,14 @@ class Classifier:
         return self._backward(images, labels, targets, int(loss))
 
 
+def margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The label's logit less the largest other one, for `[..., batch, classes]` logits."""
+    is_label = jnp.broadcast_to(jax.nn.one_hot(labels, logits.shape[-1], dtype=bool), logits.shape)
+    return jnp.sum(jnp.where(is_label, logits, 0), -1) - jnp.max(jnp.where(is_label, -jnp.inf, logits), -1)
+
+
 def _read(logits: jax.Array, labels: jax.Array, slope: Slope | None = None) -> Reading:
-    others = jnp.where(jax.nn.one_hot(labels, logits.shape[1], dtype=bool), -jnp.inf, logits)
-    margin = _pick(logits, labels) - others.max(axis=1)
+    margin = margins(logits, labels)
     finite = jnp.isfinite(logits).all(axis=1)
     return Reading(~finite | (logits.argmax(axis=1) != labels), jnp.where(finite, margin, -jnp.inf), slope)
 

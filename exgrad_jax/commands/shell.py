@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -14,7 +15,8 @@ import tyro
 T = TypeVar("T")
 
 _CACHE_BYTES = 2 * 2**30
-_MALLOC = {-1: -1, -4: 0, -8: 1}  # M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX. Larger blocks are given back, or the holes could double the memory.
+_MALLOC = {-1: 2**30, -3: 2**29, -8: 1}
 
 
 def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:
@@ -75,6 +77,7 @@ def keep_freed_memory() -> None:
 def set_up_process() -> None:
     """For a command that computes. A second start skips compiling, unless the user has set JAX's cache up otherwise."""
     keep_freed_memory()
+    gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
     import jax
 
     from exgrad_jax.data.download import cache_folder

@@ -83,7 +83,8 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, 
 def _winograd_wins(images: jax.Array, kernel: jax.Array, window: Window) -> bool:
     """It must repay the transforms of the tiles and of the kernel."""
     fits = kernel.shape[:2] == (3, 3) and window.strides == (1, 1) and jnp.finfo(images.dtype).bits >= 32
-    return fits and min(kernel.shape[2:]) >= 16 and max(kernel.shape[2:]) >= 32 and min(images.shape[1:3]) >= 7
+    thinner, wider = sorted(kernel.shape[2:])
+    return fits and thinner >= 16 and wider >= 32 and min(images.shape[1:3]) >= (4 if thinner >= 128 else 7)
 
 
 def _patches_win(kernel: jax.Array, window: Window) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr
 
+from exgrad_jax.attacks.classifier import margins
 from exgrad_jax.method.objective import Objective, class_numbers
 from exgrad_jax.method.trees import Tree, combine, widen
 from exgrad_jax.programs import coarse_product, short_float
@@ -72,13 +73,6 @@ def adjoint(logits: jax.Array, backward: Callable[[jax.Array], Tree], objective:
     weights = jnp.exp(log_weights - objective.replicas.max(jnp.max(log_weights))) / scale
     weights /= objective.replicas.mean(jnp.sum(weights))  # as small as a mean loss's, so float16 does not overflow
     return backward(jax.grad(lambda z: jnp.sum(weights * margins(z, labels)))(logits))
-
-
-def margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The label's logit less the largest other one, for `[..., batch, classes]` logits."""
-    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    is_label = jnp.broadcast_to(is_label, logits.shape)
-    return jnp.sum(jnp.where(is_label, logits, 0), -1) - jnp.max(jnp.where(is_label, -jnp.inf, logits), -1)
 
 
 def _scales(logits: jax.Array, objective: Objective) -> jax.Array:

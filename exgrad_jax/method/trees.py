@@ -26,10 +26,10 @@ def norm(tree: Tree) -> jax.Array:
 
 def combine(weights: Sequence[Any] | jax.Array, trees: Sequence[Tree | None]) -> Tree:
     """The weighted sum of those trees that are not `None`, in the dtypes of the first."""
-    used = [i for i, tree in enumerate(trees) if tree is not None]
+    used = {i: weights[i] for i, tree in enumerate(trees) if tree is not None}
 
     def add(*leaves: jax.Array) -> jax.Array:
-        total = sum(weights[i] * widen(leaf) for i, leaf in zip(used, leaves, strict=True))
+        total = sum(weight * widen(leaf) for weight, leaf in zip(used.values(), leaves, strict=True))
         return jnp.asarray(total, jnp.result_type(leaves[0]))
 
     return jax.tree.map(add, *(trees[i] for i in used))

@@ -1,5 +1,6 @@
 """One functional form for every model: the built-in ones, and users' own in Linen or NNX."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def make_network(
         case nnx.Module():
             network = _from_nnx(model)
         case nn.Module():
-            network = _from_linen(model, lambda: _linen_variables(model, key, example))
+            network = _from_linen(model, _linen_variables(model, key, example))
         case (nn.Module() as module, variables):
             network = _from_linen(module, lambda: variables)
         case _:
@@ -86,9 +87,9 @@ def _import_factory(name: str) -> Any:
         raise ValueError(f"model={name} cannot be imported: {error}. The form is package.module:function.") from error
 
 
-def _linen_variables(module: nn.Module, key: jax.Array, example: jax.Array) -> Any:
-    # Under jit the forward pass is dropped, since only its shapes matter.
-    return jax.jit(lambda key: module.init(key, jnp.zeros_like(example), train=False))(key)
+def _linen_variables(module: nn.Module, key: jax.Array, example: jax.Array) -> Callable[[], Any]:
+    # Under jit it is traced once, and the forward pass is dropped, since only its shapes matter.
+    return functools.partial(jax.jit(lambda key: module.init(key, jnp.zeros_like(example), train=False)), key)
 
 
 def _split(variables: Any) -> Weights:
@@ -106,7 +107,8 @@ def _built_in(module: Classifier, key: jax.Array, example: jax.Array) -> Network
     def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
         return _run_linen(module, weights, images, key, dtype=dtype)
 
-    return Network(lambda: _split(_linen_variables(module, key, example)), apply)
+    variables = _linen_variables(module, key, example)
+    return Network(lambda: _split(variables()), apply)
 
 
 def _from_linen(module: nn.Module, variables: Callable[[], Any]) -> Network:

@@ -50,10 +50,9 @@ def forward_flops(network: Network, image_shape: tuple[int, ...]) -> int:
 
 def rough_seconds(flops: float) -> float:
     """The time that this much work takes on one device, if it goes at two thirds of the speed of a matrix product."""
-    return flops / (product_rate() * 2 / 3)
+    return flops / (_usual_rate() * 2 / 3)
 
 
-@functools.cache
 def product_rate(dtype: Any = np.float32) -> float:
     """The FLOP/s of a large matrix product on one device: the most that a convolution could reach."""
     side = 1024 if jax.default_backend() == "cpu" else 8192
@@ -63,3 +62,6 @@ def product_rate(dtype: Any = np.float32) -> float:
         (matrix @ matrix).block_until_ready()
         times.append(time.perf_counter() - start)
     return 2 * side**3 / min(times)
+
+
+_usual_rate = functools.cache(product_rate)

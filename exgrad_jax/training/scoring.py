@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax.attacks.classifier import margins
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.method.losses import cross_entropy
-from exgrad_jax.method.responses import margins
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.training.devices import Devices
 
