@@ -9,6 +9,7 @@ import tyro
 
 from exgrad_jax.commands import grid, report, shell, sweep
 from exgrad_jax.training.config import Config
+from exgrad_jax.training.verdicts import read_attacks
 from experiments import cifar10, cifar100, imagenet100
 
 Block = Literal["cifar10", "cifar10-wide", "cifar100", "imagenet100"]
@@ -43,8 +44,8 @@ class Flags(sweep.Flags):
     changes them in every row, and takes several values: --model=small-cnn --epochs=2 --seed 0 1.
     """
 
-    target: tyro.conf.Positional[Literal["table1", "table2", "table3", "figure2", "figure3"]]
-    """What to make. It comes before the flags."""
+    target: tyro.conf.Positional[Literal["table1", "table2", "table3", "figure2", "figure3", "scaled"]]
+    """What to make. It comes before the flags. scaled is the study of docs/results.md, which a CPU can do."""
     blocks: tuple[str, ...] = get_args(Block)
     """The parts of table1 to keep: cifar10, cifar10-wide (WRN-34-10), cifar100 and imagenet100."""
     cifar10: str = cifar10.PRESET.data
@@ -58,8 +59,23 @@ class Flags(sweep.Flags):
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
     flags, axes = sweep.parse(Flags, arguments, "python -m experiments.paper")
+    if flags.target == "scaled":
+        scaled(flags, axes)
+        return
     finish = functools.partial(report.report, out=flags.out / "reports" / flags.target)
     sweep.sweep(configs(flags, axes), flags, finish)
+
+
+def scaled(flags: Flags, axes: grid.Axes) -> None:
+    shell.set_up_process()
+    from experiments.scaled import page, rows, study
+
+    scale, *others = grid.combinations(dataclasses.replace(rows.SCALE, data=flags.cifar10), axes)
+    if others or axes.keys() & {"seed", "recipe"}:
+        raise ValueError("The study has one scale, and its own seeds and recipes. Give each other flag one value.")
+    # Another scale must not replace the results in docs/.
+    docs = flags.out / "reports" / "scaled" if axes else page.DOCS
+    study.study(scale, flags.out, docs, read_attacks(flags.attacks), flags.index, flags.list)
 
 
 def configs(flags: Flags, axes: grid.Axes) -> list[Config]:

@@ -89,6 +89,7 @@ class Trainer:
             # The fused optimizer reads a gradient in its weight's memory order.
             weight.grad = torch.empty_like(weight).copy_(gradient)
         self._optimizer.step()
+        self._optimizer.zero_grad()
 
     def attack(self, images: torch.Tensor, labels: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         chunks = (part.split(self.network.form.attack_chunk or len(images)) for part in (images, labels, noise))

@@ -52,13 +52,15 @@ class Flags:
     """Everything runs on random images."""
 
     parts: tuple[Literal["steps", "epoch", "commands"], ...] = ("steps", "epoch", "commands")
+    cases: tuple[int, ...] = tuple(range(len(CASES)))
+    """The rows of the steps' table, counted from 0."""
     rounds: int = 3
     out: Path = Path("runs/wide.md")
 
 
-def time_steps(rounds: int) -> Iterator[str]:
+def time_steps(cases: tuple[int, ...], rounds: int) -> Iterator[str]:
     yield from timing.table(["step"], ["classes", "pixels", "compiling, s", "images a second", "MiB", "of peak"])
-    for settings, classes, side in CASES:
+    for settings, classes, side in (CASES[number] for number in cases):
         started = time.perf_counter()
         step = steps.BareStep(Config(precision="float32", **settings), classes, side)
         compiling, count = time.perf_counter() - started, step.warm_up()
@@ -134,8 +136,8 @@ def time_commands(folder: Path, rounds: int) -> Iterator[str]:
 @shell.plain_errors()
 def main() -> None:
     flags = shell.parse(Flags, None, None)
-    if flags.rounds < 1:
-        raise ValueError("--rounds must be 1 or more.")
+    if flags.rounds < 1 or not set(flags.cases) <= set(Flags.cases):
+        raise ValueError(f"--rounds must be 1 or more, and --cases from 0 to {len(CASES) - 1}.")
     shell.keep_freed_memory()
     write = timing.writer(flags.out)
     write(f"{timing.hardware()}; median (least to most) of {flags.rounds} rounds.")
@@ -150,7 +152,7 @@ def main() -> None:
         }
         np.savez(folder / "data.npz", allow_pickle=False, **parts)
         lines = {
-            "steps": time_steps(flags.rounds),
+            "steps": time_steps(flags.cases, flags.rounds),
             "epoch": time_epoch(folder),
             "commands": time_commands(folder, flags.rounds),
         }

@@ -15,8 +15,8 @@ import tyro
 T = TypeVar("T")
 
 _CACHE_BYTES = 2 * 2**30
-# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX. Larger blocks are given back, or the holes could double the memory.
-_MALLOC = {-1: 2**30, -3: 2**29, -8: 1}
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX. Larger blocks go back, or their holes could double the memory.
+_MALLOC = {-1: -1, -3: 2**31 - 1, -8: 1}
 
 
 def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from exgrad_jax.convolutions import kernels, winograd
-from exgrad_jax.convolutions.chunks import by_chunks, sum_of_chunks
+from exgrad_jax.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
 from exgrad_jax.convolutions.winograd import Padding, pad
 
 _THIN = 4  # channels, as in a network's first layer
@@ -46,7 +46,7 @@ def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = 
             patches = _patches(images, kernel, window)
             return (lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)).reshape(*patches.shape[:3], -1)
 
-        return by_chunks(some, images, _patch_floats(images.shape, kernel, window), kernel.size)
+        return by_chunks(some, _chunk(images.shape, kernel, window), images)
     return direct(images, kernel, window)
 
 
@@ -64,7 +64,7 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, window: Window, shap
         rows = [_fold([shares[:, :, :, i, j] for j in range(width)], window, shape, axis=2) for i in range(height)]
         return _fold(rows, window, shape, axis=1)
 
-    return by_chunks(some, cotangent, _patch_floats(shape, kernel, window), kernel.size)
+    return by_chunks(some, _chunk(shape, kernel, window), cotangent)
 
 
 def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
@@ -75,8 +75,7 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, 
         def some(images: jax.Array, cotangent: jax.Array) -> jax.Array:
             return lax.collapse(_patches(images, kernel, window), 0, 3).T @ lax.collapse(cotangent, 0, 3)
 
-        each = _patch_floats(images.shape, kernel, window)
-        return sum_of_chunks(some, (images, cotangent), each, kernel.size).reshape(kernel.shape)
+        return sum_of_chunks(some, _chunk(images.shape, kernel, window), images, cotangent).reshape(kernel.shape)
     return direct_kernel_gradient(images, cotangent, kernel, window)
 
 
@@ -92,10 +91,10 @@ def _patches_win(kernel: jax.Array, window: Window) -> bool:
     return window.strides != (1, 1) or kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1)
 
 
-def _patch_floats(shape: tuple[int, ...], kernel: jax.Array, window: Window) -> int:
-    """In one image's patches, roughly. A 1x1 kernel's are the image itself."""
+def _chunk(shape: tuple[int, ...], kernel: jax.Array, window: Window) -> int:
     taps = kernel.shape[0] * kernel.shape[1]
-    return 1 if taps == 1 else taps * math.prod(shape[1:]) // math.prod(window.strides)
+    copied = taps * math.prod(shape[1:]) // math.prod(window.strides)
+    return shape[0] if taps == 1 else chunk_size(copied, kernel.size, shape[0])
 
 
 def _patches(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:

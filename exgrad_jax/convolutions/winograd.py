@@ -4,6 +4,7 @@ Images are NHWC and kernels HWIO; the stride is 1.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.convolutions.chunks import by_chunks, sum_of_chunks
+from exgrad_jax.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
 
 Padding = tuple[tuple[int, int], tuple[int, int]]  # (top, bottom), (left, right); a negative one crops
 
@@ -55,7 +56,7 @@ def convolve(images: jax.Array, kernel: jax.Array, padding: Padding, tiling: Til
         out = jnp.stack(_mix(tiling.a.T, list(rows)), 4)
         return out.reshape(len(images), -1, tiling.side * out.shape[3], out.shape[-1])[:, :height, :width]
 
-    return by_chunks(some, images, _floats(images, spectrum.shape, tiling), spectrum.size)
+    return by_chunks(some, _chunk(images, spectrum.shape, tiling), images)
 
 
 def kernel_gradient(images: jax.Array, cotangent: jax.Array, padding: Padding) -> jax.Array:
@@ -65,7 +66,7 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, padding: Padding) -
     def some(images: jax.Array, cotangent: jax.Array) -> jax.Array:
         return jnp.einsum("ptc,pto->pco", _tiles(pad(images, padding), FAST.bt, 4), _tiles(cotangent, FAST.a, 4))
 
-    products = sum_of_chunks(some, (images, cotangent), _floats(images, shape, FAST), int(np.prod(shape)))
+    products = sum_of_chunks(some, _chunk(images, shape, FAST), images, cotangent)
     return _sandwich(FAST.g.T, products.reshape(6, 6, *shape[1:]))
 
 
@@ -73,9 +74,9 @@ def pad(images: jax.Array, padding: Padding) -> jax.Array:
     return jax.lax.pad(images, np.zeros((), images.dtype), [(*edges, 0) for edges in ((0, 0), *padding, (0, 0))])
 
 
-def _floats(images: jax.Array, spectrum: tuple[int, ...], tiling: Tiling) -> int:
-    """In one image's transformed tiles."""
-    return images.shape[1] * images.shape[2] * spectrum[0] * max(spectrum[1:]) // tiling.side**2
+def _chunk(images: jax.Array, spectrum: tuple[int, ...], tiling: Tiling) -> int:
+    transformed = images.shape[1] * images.shape[2] * spectrum[0] * max(spectrum[1:]) // tiling.side**2
+    return chunk_size(transformed, math.prod(spectrum), len(images))
 
 
 def _tiles(images: jax.Array, matrix: np.ndarray, stride: int) -> jax.Array:

@@ -31,6 +31,7 @@ class Apply(Protocol):
 class Network(NamedTuple):
     init: Callable[[], Weights]
     apply: Apply
+    largest_activation: int = 0  # floats for one image, if the model is built in
 
 
 def is_built_in(name: str) -> bool:
@@ -108,7 +109,7 @@ def _built_in(module: Classifier, key: jax.Array, example: jax.Array) -> Network
         return _run_linen(module, weights, images, key, dtype=dtype)
 
     variables = _linen_variables(module, key, example)
-    return Network(lambda: _split(variables()), apply)
+    return Network(lambda: _split(variables()), apply, module.plan.largest_activation(example.shape[1:]))
 
 
 def _from_linen(module: nn.Module, variables: Callable[[], Any]) -> Network:

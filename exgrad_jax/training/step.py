@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.attacks.pgd import PGD, LossOfInputs
+from exgrad_jax.convolutions.chunks import by_chunks, chunk_size
 from exgrad_jax.data.augment import augment, cutmix
 from exgrad_jax.method.losses import cross_entropy, kl_divergence
 from exgrad_jax.method.state import diagnostics, find_state, model_state
@@ -115,9 +116,18 @@ def make_step(config: Config, network: Network, total_steps: int, augmentations:
             images, labels = cutmix(jax.random.fold_in(augment_key, 1), images, labels, classes)
         trained_on = images
 
-        def attack(*arguments: Any) -> jax.Array:
+        def attack(loss_of_inputs: LossOfInputs, inputs: jax.Array, key: jax.Array) -> jax.Array:
             nonlocal trained_on
-            trained_on = training_attack(config)(*arguments)
+            pgd, size = training_attack(config), _attack_chunk(config, network, state.params, len(inputs))
+
+            def climb(inputs: jax.Array, labels: jax.Array, first_point: jax.Array) -> jax.Array:
+                loss_fn = make_losses(config, network, state.weights, inputs, model_key)["attack_loss_fn"]
+                return pgd.climb(lambda x: loss_fn(*state.weights, x, labels)[0], inputs, first_point)
+
+            if size == len(inputs):
+                trained_on = pgd(loss_of_inputs, inputs, key)
+            else:
+                trained_on = by_chunks(climb, size, inputs, labels, pgd.first_point(inputs, key))
             return trained_on
 
         losses = make_losses(config, network, state.weights, images, model_key)
@@ -140,6 +150,13 @@ def make_step(config: Config, network: Network, total_steps: int, augmentations:
         return TrainState(params, opt_state, state.key, average), jnp.stack([*figures, finite])
 
     return step
+
+
+def _attack_chunk(config: Config, network: Network, params: Tree, images: int) -> int:
+    """On running statistics the images do not meet, so a CPU can attack as many at a time as its cache holds."""
+    if jax.default_backend() != "cpu" or config.attack_statistics == "batch":
+        return images
+    return chunk_size(network.largest_activation, max(leaf.size for leaf in jax.tree.leaves(params)), images)
 
 
 def _pass_dtype(config: Config) -> Any:

@@ -63,7 +63,7 @@ def test_boxes_have_torchvisions_distribution(height, width):
 def test_a_sharded_batch_gives_the_same_images_without_communication():
     script = """
 import re, jax, numpy as np
-from exgrad_jax.data.augment import KINDS, augment
+from exgrad_jax.data.augment import KINDS, augment, cutmix
 jax.config.update("jax_num_cpu_devices", 4)
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
 images = np.random.RandomState(0).randint(0, 256, (8, 16, 16, 3), np.uint8)
@@ -74,3 +74,15 @@ print(re.findall("all-gather|all-reduce|all-to-all|collective-permute", compiled
 print(np.array_equal(compiled(sharded), step(images)))
 """
     assert run_python("-c", script).split() == ["[]", "True"]
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (5, 12)])
+def test_cutmix_pastes_a_box_and_mixes_the_labels_by_its_area(shape):
+    labels = np.arange(200) % 4
+    images = np.broadcast_to(labels[:, None, None, None], (200, *shape, 3)).astype(np.float32)
+    mixed, rows = map(np.asarray, module.cutmix(jax.random.key(0), images, labels, 4))
+    np.testing.assert_allclose(rows, (mixed[..., None] == np.arange(4)).mean((1, 2, 3)), atol=1e-6)
+    pasted = (mixed != images)[..., 0]
+    assert np.array_equal(pasted, pasted.any(2, keepdims=True) & pasted.any(1, keepdims=True))
+    # A side of s = sqrt(uniform) keeps s - s^2 / 4 inside the image on average, and that squared averages 0.321.
+    assert pasted.mean() == pytest.approx(0.321, abs=0.05)

@@ -13,19 +13,19 @@ from experiments.autoattack import exported, peer_verdicts
 
 
 @pytest.mark.parametrize(
-    ("model", "shape"),
+    ("model", "shape", "activation"),
     [
-        ("wrn-16-2", (32, 32, 3)),
-        ("wrn-10-1", (130, 67, 1)),
-        ("preact-resnet-18", (32, 32, 3)),
-        ("small-cnn", (32, 32, 3)),
-        ("small-cnn", (50, 21, 1)),
+        ("wrn-16-2", (32, 32, 3), "relu"),
+        ("wrn-10-1", (130, 67, 1), "silu"),
+        ("preact-resnet-18", (32, 32, 3), "relu"),
+        ("small-cnn", (32, 32, 3), "silu"),
+        ("small-cnn", (50, 21, 1), "relu"),
     ],
 )
-def test_exported_logits_match(tmp_path, model, shape):
+def test_exported_logits_match(tmp_path, model, shape, activation):
     random = np.random.RandomState(0)
     moments = (0.4, 0.5, 0.6)[: shape[2]], (0.2, 0.25, 0.3)[: shape[2]]
-    network = make_network(model, 7, shape, moments, seed=0)
+    network = make_network(model, 7, shape, moments, 0, activation)
 
     def draw(path, like):  # no tensor keeps a value, such as 0 or 1, that would hide a mix-up
         if like.ndim > 1:
@@ -33,13 +33,13 @@ def test_exported_logits_match(tmp_path, model, shape):
         return np.float32(random.uniform(0.5, 1.5, like.shape) - (path[-1].key in ("mean", "bias")))
 
     weights = jax.tree.map_with_path(draw, jax.eval_shape(network.init))
-    for name, content in pytorch_files(model, weights, moments, shape, list("abcdefg")).items():
+    for name, content in pytorch_files(model, weights, moments, shape, list("abcdefg"), activation).items():
         (tmp_path / name).write_bytes(content)
     images = np.float32(random.uniform(size=(3, *shape)))
     with torch.no_grad():
         theirs = runpy.run_path(str(tmp_path / "model.py"))["load"]()(torch.tensor(images).permute(0, 3, 1, 2))
     ours = jax.jit(network.apply)(weights, images)[0]
-    assert ours.std() > 0.1
+    assert ours.std() > 0.05
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
 
 

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,8 @@ def lower(config, platform):
     weights = jax.eval_shape(network.init)
     state = jax.eval_shape(lambda w: make_state(config, 100, w, w.params, jnp.int32(0)), weights)
     batch = jax.ShapeDtypeStruct((BATCH, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((BATCH,), jnp.int32)
-    traced = jax.jit(make_step(config, network, 100, ("crop", "flip"))).trace(state, *batch)
+    with mock.patch.object(jax, "default_backend", lambda: platform):
+        traced = jax.jit(make_step(config, network, 100, ("crop", "flip"))).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).compiler_ir()
 
 

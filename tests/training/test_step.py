@@ -83,6 +83,18 @@ def test_trades_attacks_the_divergence_alone_from_a_gaussian_start():
     assert training_attack(config).start == "gaussian"
 
 
+@pytest.mark.parametrize(
+    "settings", [{"method": "pgd-at"}, {"method": "trades", "norm": "l2", "cutmix": True}], ids=str
+)
+def test_attacking_in_chunks_changes_nothing(monkeypatch, settings):
+    config, (network, weights) = Config(attack_steps=3, **settings), tiny()
+    state = make_state(config, 100, weights, weights.params, jnp.int32(0))
+    whole, _ = jax.jit(make_step(config, network, 100, ()))(state, PIXELS, LABELS)
+    monkeypatch.setattr(step_module, "chunk_size", lambda *_: 4)
+    chunked, _ = jax.jit(make_step(config, network, 100, ()))(state, PIXELS, LABELS)
+    toys.assert_close(chunked.params, whole.params, 1e-5)
+
+
 def test_the_papers_rate_drops_at_epochs_100_and_150():
     schedule = make_schedule(Config(), 200 * 382)
     steps = [0, 100 * 382 - 1, 100 * 382, 150 * 382 - 1, 150 * 382]

@@ -2,6 +2,7 @@
 
 format-1 is WRN-10-1 on 100 digits, stopped one step into its second epoch and then evaluated. `format-1.json` holds
 what the release that wrote it computed: the logits of a fixed image, and the second epoch of the unbroken run.
+format-2 is the same with --ema, --activation=silu, --cutmix, --label-smoothing and the cosine schedule.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 IMAGE = np.linspace(0, 1, 64, dtype=np.float32).reshape(1, 8, 8, 1)
 
 
-@pytest.mark.parametrize("name", ["format-1"])
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
 def test_a_stored_run_opens_whole(name, tmp_path):
     run = Run(shutil.copytree(FIXTURES / name, tmp_path / name))
     expected, (stored,) = json.loads((FIXTURES / f"{name}.json").read_text()), run.results()["evaluations"]

@@ -1,0 +1,105 @@
+"""The paper's claims and our own, each judged from the runs."""
+
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from exgrad_jax.training.console import COLUMNS
+from experiments.scaled.rows import FAST, MAIN, RADII
+from experiments.scaled.summaries import Summary
+
+Runs = dict[str, dict[int, Summary]]  # by label and seed
+NOT_RUN = "not run"
+
+
+class Difference(NamedTuple):
+    points: float
+    error: float
+    seeds: int
+    images: int
+
+    def verdict(self, least: float = 0) -> str:
+        """On the claim that it is above `least`. Two errors decide."""
+        if abs(self.points - least) <= 2 * self.error:
+            return "within noise"
+        return "holds" if self.points > least else "does not hold"
+
+
+def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference | None:
+    """Paired by seed and by image. Its error joins that of the images with that of the seeds, if there are several."""
+    first, second = (
+        {s: run.right[attack] for s, run in runs.get(label, {}).items() if attack in run.right}
+        for label in (better, worse)
+    )
+    if not (seeds := sorted(first.keys() & second.keys())):
+        return None
+    images = min(len(side[seed]) for side in (first, second) for seed in seeds)
+    gaps = np.array([100.0 * first[seed][:images] - 100.0 * second[seed][:images] for seed in seeds])
+    variance = sum(means.var(ddof=1) / len(means) for means in (gaps.mean(0), gaps.mean(1)) if len(means) > 1)
+    return Difference(float(gaps.mean()), float(variance**0.5), len(seeds), images)
+
+
+def judge(runs: Runs) -> dict[str, list[list[str]]]:
+    """Under each heading, rows of a claim, its figures and its verdict."""
+
+    def beats(better: str, worse: str, attack: str, least: float = 0) -> list[str]:
+        claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by {least} points" if least else "")
+        if not (gap := difference(runs, better, worse, attack)):
+            return [claim, "", NOT_RUN]
+        seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"
+        return [claim, f"{gap.points:+.2f} ± {gap.error:.2f} ({seeds}, {gap.images:,} images)", gap.verdict(least)]
+
+    low, middle, high = RADII
+    strong = ("apgd_t", "autoattack")
+    half, equal = FAST
+    # APGD-T picks it, since it is measured on more images than AutoAttack, and finds nearly all that that does.
+    best = max(MAIN, key=lambda label: gap.points if (gap := difference(runs, label, MAIN[0], "apgd_t")) else -np.inf)
+    return {
+        "1. The clean gradient is subtracted": list(_coefficients(runs)),
+        "2. The radius trades clean accuracy for robustness, and ExGrad beats AWP": [
+            beats(low, high, "clean"),
+            beats(high, low, "pgd"),
+            *(beats(radius, "AWP", attack) for attack in ("pgd", *strong) for radius in (low, middle)),
+        ],
+        "3. All three candidates are needed, and the gain is not one of size": [
+            *(beats(middle, f"β_{name} = 0", "pgd") for name in ("clean", "adv", "awp")),
+            beats(f"norm-matched, {middle}", "AWP", "pgd"),
+        ],
+        "Our own choices": [
+            beats(middle, other, attack)
+            for other in ("adjoint", "attack on batch statistics")
+            for attack in ("pgd", "apgd_t")
+        ],
+        "The fast recipe against the best row of the paper's": [
+            *(beats(half, best, attack) for attack in strong),
+            *(beats(equal, best, attack, 1.5) for attack in strong),
+            beats(equal, best, "clean"),
+        ],
+    }
+
+
+def _coefficients(runs: Runs) -> Iterator[list[str]]:
+    def claim(text: str, name: str, late: bool, *tests: str) -> list[str]:
+        if not all(radius in runs for radius in RADII):
+            return [text, "", NOT_RUN]
+        histories = [[run.history for run in runs[radius].values()] for radius in RADII]
+        values = [
+            statistics.fmean(line[name] for own in seeds for line in (own[3 * len(own) // 4 :] if late else own[:1]))
+            for seeds in histories
+        ]
+        met = {
+            "negative": max(values) < 0,
+            "falling": all(a > b for a, b in itertools.pairwise(values)),
+            "minority": max(values) < 0.5,
+        }
+        figures = ", ".join(f"{value:.3f}" for value in values) + " at the three radii"
+        return [text, figures, "holds" if all(met[test] for test in tests) else "does not hold"]
+
+    yield claim(
+        "Mean β_clean is negative in the first epoch, and more so with R", "beta_clean", False, "negative", "falling"
+    )
+    yield claim("Mean p_clean in the last quarter falls with R", "p_clean", True, "falling")
+    yield claim("The share of those batches with p_clean < 0 is under a half", "p_clean_below_zero", True, "minority")

@@ -1,0 +1,45 @@
+"""Trains and attacks what the study lacks, keeps a summary of each run, and writes the page from those."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from exgrad_jax.commands import grid, tasks
+from exgrad_jax.training.config import Config
+from exgrad_jax.training.console import Screen
+from exgrad_jax.training.evaluation import evaluate
+from experiments import timing
+from experiments.scaled import page, rows, summaries
+
+
+def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: int | None, listing: bool) -> None:
+    """Seed by seed, so that a study that is cut short can compare all that it has."""
+    planned = sorted(((seed, row) for row in rows.rows(scale) for seed in row.seeds), key=lambda pair: pair[0])
+    configs = [dataclasses.replace(row.config, seed=seed) for seed, row in planned]
+    if len(grid.distinct(configs)) < len(configs):
+        raise ValueError("These flags make two rows of the study the same run. Change only its scale.")
+    work = tasks.plan(configs, out, ["pgd"], index)
+    failures = []
+    for task in work:
+        row, path = planned[task.index][1], docs / "results" / f"{task.run.path.name}.json"
+        tested = task.test_images
+        wanted = {
+            name: min(count, tested) for name, count in rows.THOROUGH.items() if name in columns and len(row.seeds) > 1
+        }
+        known = summaries.read(path).right if path.exists() else None
+        lacking = {name: count for name, count in wanted.items() if len((known or {}).get(name, ())) < count}
+        if listing:
+            state = task.state() if known is None else f"lacks {', '.join(lacking)}" if lacking else "summarised"
+            Screen().say(f"{task.index:3}  {row.label or 'trial'}, seed {task.config.seed}: {state}")
+        elif known is None or lacking:
+            if failed := tasks.complete([task]):
+                failures += failed
+                continue
+            summaries.summarise(task.run, row.label, timing.hardware()).write(path)
+            for name, count in lacking.items():
+                evaluate(task.run, attacks=[name], test_size=count, data=task.config.data)
+                summaries.summarise(task.run, row.label, timing.hardware()).write(path)
+    if not listing and index is None:
+        page.write(docs)
+    if failures:
+        raise ValueError("\n  ".join(["Some runs failed:", *failures]))

@@ -1,0 +1,55 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from exgrad_jax import Config
+from experiments.scaled import claims, page, rows, summaries
+from experiments.scaled.summaries import Summary
+
+
+def runs(**labels):
+    return {
+        label: {seed: Summary(label, "", {}, [], {"pgd": np.array(right, bool)}) for seed, right in enumerate(seeds)}
+        for label, seeds in labels.items()
+    }
+
+
+def test_a_difference_is_paired_on_the_shared_images_and_seeds():
+    found = runs(a=[[1, 1, 1, 0, 1, 1], [0, 0, 0, 0]], b=[[1, 0, 0, 0]])
+    # The gaps are 0, 100, 100 and 0, whose sample variance is 10,000 / 3.
+    assert claims.difference(found, "a", "b", "pgd") == pytest.approx((50, (10_000 / 3 / 4) ** 0.5, 1, 4))
+    assert claims.difference(found, "a", "b", "autoattack") is claims.difference(found, "a", "c", "pgd") is None
+
+
+def test_seeds_that_disagree_widen_the_error():
+    found = runs(a=[[1] * 100, [0] * 100], b=[[0] * 100, [0] * 100])
+    gap = claims.difference(found, "a", "b", "pgd")
+    assert (gap.points, gap.error, gap.verdict()) == (50, 50, "within noise")
+
+
+@pytest.mark.parametrize(
+    ("points", "least", "verdict"),
+    [(2.1, 0, "holds"), (-2.1, 0, "does not hold"), (1.9, 0, "within noise"), (2.1, 1.5, "within noise")],
+)
+def test_two_errors_decide(points, least, verdict):
+    assert claims.Difference(points, 1, 1, 100).verdict(least) == verdict
+
+
+def test_a_summary_keeps_every_verdict(tmp_path):
+    right = np.random.RandomState(0).rand(101) < 0.5
+    Summary("β", "", {}, [], {"pgd": right}).write(tmp_path / "run.json")
+    assert summaries.read(tmp_path / "run.json").right["pgd"].tolist() == right.tolist()
+
+
+def test_the_fast_rows_stay_within_their_work_and_trials_off_the_test_set():
+    study = rows.rows(dataclasses.replace(rows.SCALE, epochs=100))
+    fast = {row.label: row.config for row in study if row.label in rows.FAST}
+    half, equal = (config.epochs * rows.cost.passes_per_step(config) for config in fast.values())
+    assert 1600 < half <= 1650 and 3250 < equal <= 3300
+    assert fast["fast, equal work"].method == Config(recipe="fast").method
+    assert {row.config.select for row in study if row.is_trial} == {"val-margin"}
+
+
+def test_the_page_is_what_the_summaries_give():
+    assert (page.DOCS / "results.md").read_text("utf-8") == page.text(page.read(page.DOCS))

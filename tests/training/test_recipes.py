@@ -1,0 +1,155 @@
+"""What goes beyond the paper's recipe."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from exgrad_jax import Config, load_model, train
+from exgrad_jax.commands import grid, shell
+from exgrad_jax.commands import train as train_command
+from exgrad_jax.models.network import Weights
+from exgrad_jax.training import identity, loop
+from exgrad_jax.training import step as step_module
+from exgrad_jax.training.config import RECIPES
+from exgrad_jax.training.devices import Devices
+from exgrad_jax.training.feed import feed
+from exgrad_jax.training.job import prepare
+from exgrad_jax.training.run import Run
+from exgrad_jax.training.step import make_losses, make_schedule, make_state, make_step
+from exgrad_jax.training.trained import open_checkpoint
+from tests import processes, reference, toys
+from tests.training import runs
+from tests.training.test_devices import assert_matches
+from tests.training.test_resume import stop_after
+from tests.training.test_step import ADVERSARIAL, CLEAN, LABELS, METHODS, PIXELS, in_float64, tiny
+from tests.training.test_stored_runs import FIXTURES
+
+EVERYTHING = {"ema": 0.9, "schedule": "cosine", "warmup": 0.2, "label_smoothing": 0.1, "cutmix": True}
+
+
+@pytest.fixture(scope="module")
+def extra(tmp_path_factory):
+    path, arrays = tmp_path_factory.mktemp("extra") / "extra.npz", toys.stripes(seed=5)
+    np.savez(path, image=arrays["x_train"], label=arrays["y_train"])
+    return path
+
+
+def test_the_cosine_schedule_rises_and_then_falls_to_zero():
+    schedule = make_schedule(Config(schedule="cosine", warmup=0.1), 100)
+    wanted = [0.1 / 11, 0.1 * 10 / 11, 0.1, 0.05, 0.05 * (1 + math.cos(math.pi * 89 / 90))]
+    assert [schedule(step) for step in (0, 9, 10, 55, 99)] == pytest.approx(wanted, rel=1e-3)
+    assert make_schedule(Config(warmup=0.1), 100)(60) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("method", ["awp", "trades"])
+def test_label_smoothing_changes_the_loss_but_not_the_attack(method):
+    (network, weights), images = tiny(norm=False), CLEAN.astype(np.float32)
+    plain, smooth = (
+        make_losses(Config(method=method, label_smoothing=share), network, weights, images, jax.random.key(0))
+        for share in (0, 0.2)
+    )
+    logits = reference.forward(in_float64(weights.params), CLEAN if method == "trades" else ADVERSARIAL)
+    change = 0.2 * np.mean(logits[np.arange(16), LABELS] - logits.mean(1))
+    for name, wanted in (("loss_fn", change), ("attack_loss_fn", 0)):
+        before, after = (losses[name](*weights, ADVERSARIAL, LABELS)[0] for losses in (plain, smooth))
+        assert after - before == pytest.approx(wanted, abs=1e-6)
+
+
+@pytest.mark.parametrize(("steps_taken", "decay"), [(0, 0.1), (1000, 0.6)])
+def test_the_average_follows_the_weights_and_has_its_own_statistics(monkeypatch, steps_taken, decay):
+    monkeypatch.setattr(step_module, "training_attack", lambda _: lambda *_: jnp.asarray(ADVERSARIAL))
+    config, (network, weights) = Config(method="pgd-at", ema=0.6), tiny()
+    old = Weights(jax.tree.map(lambda w: 3 * w, weights.params), weights.statistics)
+    state = make_state(config, 10**4, weights, weights.params, jnp.int32(steps_taken), old)
+    state, _ = jax.jit(make_step(config, network, 10**4, ()))(state, PIXELS, LABELS)
+    wanted = jax.tree.map(lambda before, new: decay * before + (1 - decay) * new, old.params, state.params)
+    toys.assert_close(state.outcome.params, wanted, 1e-6)
+    mean = reference.features(in_float64(wanted), ADVERSARIAL).mean((0, 1, 2))
+    np.testing.assert_allclose(state.outcome.statistics["batch_stats"]["norm"]["mean"], 0.1 * mean, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_takes_every_ingredient(method):
+    config, (network, weights) = Config(method=method, attack_steps=1, **EVERYTHING), tiny()
+    state = make_state(config, 100, weights, jax.tree.map(jnp.zeros_like, weights.params), jnp.int32(0))
+    step, losses = jax.jit(make_step(config, network, 100, ())), []
+    for _ in range(100):
+        state, figures = step(state, PIXELS, LABELS)
+        losses.append(figures[0])
+    assert np.mean(losses[-20:]) < np.mean(losses[:20]) - 0.05
+
+
+@pytest.mark.parametrize(("ratio", "count"), [(None, 11), (0.25, 4), (0.001, 1), (1, 16)])
+def test_a_batch_has_its_share_of_extra_images(data, tmp_path, ratio, count):
+    np.savez(tmp_path / "white.npz", image=np.full((3, 6, 6), 255, np.uint8), label=[2, 2, 2])
+    job = prepare(runs.config(data, tmp_path / "run", extra_data=tmp_path / "white.npz", extra_ratio=ratio))
+    with feed(job.config, job.dataset.train, job.extra, 16, 0, Devices()) as batches:
+        pixels, labels = map(np.asarray, next(batches))
+    white = (pixels == 255).all((1, 2, 3))
+    assert white.sum() == count and (labels[white] == 2).all()
+    assert np.array_equal(pixels[~white].mean((2, 3)).argmax(1), labels[~white])  # the brightest row is the label
+
+
+def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, tmp_path, monkeypatch):
+    settings = EVERYTHING | {"extra_data": extra, "epochs": 3}
+    whole = train(runs.config(data, tmp_path / "whole", **settings))
+    stop_after(monkeypatch, runs.config(data, tmp_path / "broken", **settings), 6)
+    runs.assert_identical(train(runs.config(data, tmp_path / "broken", **settings)), whole)
+
+    arrays, images = open_checkpoint(whole, "last").arrays, toys.stripes()["x_test"] / 255
+    assert not np.allclose(arrays["params.head.kernel"], arrays["raw.params.head.kernel"])
+    right = load_model(whole, model=runs.MODEL)(images).argmax(1) == toys.stripes()["y_test"]
+    assert 100 * right.mean() == pytest.approx(whole.results()["clean"])
+
+    flags = [word.replace("=True", "") for word in runs.flags(data, tmp_path / "split", **settings)]
+    processes.finish(processes.start("-m", "exgrad_jax", *flags, devices=4))
+    assert_matches(tmp_path / "split", whole)
+
+    np.savez(other := tmp_path / "other.npz", image=np.zeros((2, 6, 6), np.uint8), label=[0, 1])
+    with pytest.raises(ValueError, match=r"the extra images differ \(.*extra.npz there, .*other.npz here"):
+        train(runs.config(data, whole.path, **settings | {"extra_data": other}))
+
+
+def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
+    given = []
+    monkeypatch.setattr(loop, "train", given.append)
+    monkeypatch.setattr(shell, "set_up_process", lambda: None)
+    train_command.main(["--attack-steps=10", "--recipe", "fast"], preset=Config(epochs=200))
+    axes, _ = grid.read_axes(["--attack-steps=10", "--recipe", "paper", "fast"])
+    paper, fast = grid.combinations(Config(epochs=200), axes)
+    wanted = Config(**RECIPES["fast"] | {"attack_steps": 10, "epochs": 200})
+    assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200) == wanted
+    assert paper == Config(epochs=200) != wanted
+
+
+def test_a_recipe_that_could_change_nothing_is_refused():
+    assert dataclasses.replace(Config(recipe="fast"), seed=1) == Config(recipe="fast", seed=1)
+    with pytest.raises(ValueError, match="no setting left"):
+        dataclasses.replace(Config(), recipe="fast")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"recipe": "quick"}, "paper, fast"),
+        ({"ema": 1}, "--ema=1 must be a share"),
+        ({"warmup": 5}, "--warmup=5 must be a share"),
+        ({"extra_ratio": 0.5}, "needs --extra-data"),
+        ({"extra_data": "x.npz", "extra_ratio": 70}, "up to 1"),
+        ({"extra_data": "x.npz", "class_count": 5}, "renumber"),
+        ({"model": "nets:Net", "activation": "silu"}, "built-in models"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Config(**settings)
+
+
+def test_a_released_run_keeps_its_default_folder():
+    record = Run(FIXTURES / "format-1").record()
+    assert identity.default_folder(record).name == "digits-wrn-10-1-pgd-at-seed0-9bdbf0e4"
+    assert identity.default_folder(record | {"ema": 0.9}).name != "digits-wrn-10-1-pgd-at-seed0-9bdbf0e4"
