@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import jax
 
-from exgrad_jax.commands import shell
+from exgrad_jax.commands import allocator, shell
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.devices import Devices, memory_advice
@@ -154,7 +154,7 @@ def main(arguments: list[str] | None = None) -> None:
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
-        concurrent.futures.ProcessPoolExecutor(1, spawn, shell.keep_freed_memory) as worker,
+        concurrent.futures.ProcessPoolExecutor(1, spawn, allocator.tune) as worker,
         memory_advice("Try a smaller --batch-size."),
     ):
         race = Race(flags, Path(folder), worker)

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from exgrad_jax import Config, train
-from exgrad_jax.commands import shell
+from exgrad_jax.commands import allocator, shell
 from exgrad_jax.training.checkpoints import Checkpoints
 from exgrad_jax.training.epochs import Epochs
 from experiments import steps, timing
@@ -138,7 +138,7 @@ def main() -> None:
     flags = shell.parse(Flags, None, None)
     if flags.rounds < 1 or not set(flags.cases) <= set(Flags.cases):
         raise ValueError(f"--rounds must be 1 or more, and --cases from 0 to {len(CASES) - 1}.")
-    shell.keep_freed_memory()
+    allocator.tune()
     write = timing.writer(flags.out)
     write(f"{timing.hardware()}; median (least to most) of {flags.rounds} rounds.")
     with tempfile.TemporaryDirectory() as name:

@@ -1,10 +1,8 @@
 """What every command shares: flags from a dataclass, errors in a line, and a cache of compiled programs."""
 
 import contextlib
-import ctypes
 import gc
 import os
-import platform
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
@@ -12,11 +10,11 @@ from typing import Any, TypeVar
 
 import tyro
 
+from exgrad_jax.commands import allocator
+
 T = TypeVar("T")
 
 _CACHE_BYTES = 2 * 2**30
-# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX. Larger blocks go back, or their holes could double the memory.
-_MALLOC = {-1: -1, -3: 2**31 - 1, -8: 1}
 
 
 def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:
@@ -64,19 +62,9 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: {str(error) or type(error).__name__}")
 
 
-def keep_freed_memory() -> None:
-    """Keeps glibc from unmapping XLA's scratch memory after each step, only to fault every page of it in again.
-
-    It must come before JAX starts its threads.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in _MALLOC.items():
-            ctypes.CDLL(None).mallopt(parameter, value)
-
-
 def set_up_process() -> None:
     """For a command that computes. A second start skips compiling, unless the user has set JAX's cache up otherwise."""
-    keep_freed_memory()
+    allocator.tune()
     gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
     import jax
 
