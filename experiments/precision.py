@@ -78,8 +78,8 @@ def main() -> None:
         raise ValueError("--epochs must be 2 or more, since the first is not compared.")
     shell.set_up_process()
     run = Run(flags.run)
-    lines = [timing.hardware(), "", *coefficients(run.config(), flags), "", *attacks(run, flags)]
-    timing.writer(flags.out / "precision.md")(*lines)
+    lines = ["", *coefficients(run.config(), flags), "", *attacks(run, flags)]
+    timing.writer(flags.out / "precision.md", timing.hardware())(*lines)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,8 @@ import jax
 
 from exgrad_jax.commands import allocator, shell
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.training.config import Config
+from exgrad_jax.models.network import is_built_in
+from exgrad_jax.training.config import Config, flag
 from exgrad_jax.training.devices import Devices, memory_advice
 from experiments import steps, timing
 
@@ -87,7 +89,9 @@ class Race:
         flags, only_adjoint = self.flags, {"exgrad": "exgrad-adjoint"} if precision == "bfloat16" else {}
         configs = {name: self._config(name, precision) for name in (only_adjoint.get(m, m) for m in flags.methods)}
         peers = [peer for peer in self.peers if peer != "plain" or precision == "float32"]
+        print(f"Compiling for {precision}...", file=sys.stderr)
         ours, peaks = self._prepare(configs, peers)
+        print(f"Timing {flags.rounds} rounds...", file=sys.stderr)
 
         count, jobs = min(step.warm_up() for step in ours.values()), {}
         for method, step in ours.items():
@@ -146,8 +150,11 @@ def _ratio(above: list[float] | None, below: list[float] | None) -> str:
 @shell.plain_errors()
 def main(arguments: list[str] | None = None) -> None:
     started, flags = time.monotonic(), shell.parse(Flags, arguments, "python -m experiments.speed")
-    if min(flags.batch_size, flags.classes) < 2 or min(flags.rounds, flags.image_size, len(flags.methods)) < 1:
-        raise ValueError("--batch-size and --classes must be 2 or more, and --rounds, --image-size and --methods 1.")
+    for name, least in {"batch_size": 2, "classes": 2, "image_size": 1, "rounds": 1}.items():
+        if getattr(flags, name) < least:
+            raise ValueError(f"{flag(name)}={getattr(flags, name)} must be {least} or more.")
+    if not flags.methods or not is_built_in(flags.model):
+        raise ValueError("--methods must name one or more, and --model a built-in one, which PyTorch can have too.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peer needs the GPU's memory too
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its profiler reports every start
     shell.set_up_process()
@@ -159,8 +166,7 @@ def main(arguments: list[str] | None = None) -> None:
     ):
         race = Race(flags, Path(folder), worker)
         limit, longest = 60 * (flags.minutes or (math.inf if race.device == "cpu" else 8)), 0.0
-        write = timing.writer(flags.out)
-        write(*race.heading())
+        write = timing.writer(flags.out, *race.heading())
         for precision in race.precisions:
             now = time.monotonic()
             late = longest and now + longest > started + limit

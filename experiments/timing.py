@@ -45,15 +45,19 @@ def table(names: list[str], figures: list[str]) -> list[str]:
     return [row([*names, *figures]), row(["---"] * len(names) + ["---:"] * len(figures))]
 
 
-def writer(path: Path) -> Callable[..., None]:
-    """Prints lines and adds them to a new file at once, so that a benchmark that is cut short keeps its results."""
+def writer(path: Path, *heading: str) -> Callable[..., None]:
+    """Prints lines and adds them to a file at once. An earlier file stays until there is a result to replace it."""
+    if path.is_dir():
+        raise ValueError(f"--out={path} is a folder. Name a file for the table.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    written: list[str] = []
+    written = list(heading)
+    print(*heading, sep="\n", flush=True)
 
     def write(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
         written.extend(lines)
-        path.write_text("\n".join([*written, ""]), "utf-8")
+        if any(character.isdigit() for line in lines for character in line):
+            path.write_text("\n".join([*written, ""]), "utf-8")
 
     return write
 

@@ -139,8 +139,7 @@ def main() -> None:
     if flags.rounds < 1 or not set(flags.cases) <= set(Flags.cases):
         raise ValueError(f"--rounds must be 1 or more, and --cases from 0 to {len(CASES) - 1}.")
     allocator.tune()
-    write = timing.writer(flags.out)
-    write(f"{timing.hardware()}; median (least to most) of {flags.rounds} rounds.")
+    write = timing.writer(flags.out, f"{timing.hardware()}; median (least to most) of {flags.rounds} rounds.")
     with tempfile.TemporaryDirectory() as name:
         folder, labels = Path(name), np.arange(60_000) % 10
         images = np.random.default_rng(0).integers(256, size=(len(labels), 32, 32, 3), dtype=np.uint8)

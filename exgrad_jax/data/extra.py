@@ -49,7 +49,7 @@ def open_extra(source: str, image_shape: tuple[int, ...], classes: int) -> Extra
         stored = _mapped(archive, members[keys[0]], fingerprint)
         labels = arrays.read_member(archive, members[keys[1]].filename)
     if stored.ndim < 3 or not stored.size:
-        raise ValueError(f"{path}: {keys[0]} has shape {stored.shape}. Give images as [N, H, W, C].")
+        raise ValueError(f"{path}: {keys[0]} has shape {stored.shape}. Give one image or more, as [N, H, W, C].")
     name, labels = f"{path}: {keys[0]}", arrays.as_labels(f"{path}: {keys[1]}", labels, len(stored))
     sample = stored[:: 1 + len(stored) // _SAMPLE]
     shape = arrays.as_pixels(name, sample).shape[1:]

@@ -49,7 +49,7 @@ class Config(metaclass=_FromRecipe):
     method: Method = "exgrad"
     """The training method."""
     recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
-    """A set of defaults: the paper's, or those that give the most robustness for the work. Other flags override it."""
+    """Defaults for the other flags, the method among them. --recipe=fast --help shows those that save work."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
 
@@ -157,6 +157,8 @@ class Config(metaclass=_FromRecipe):
         for name in ("warmup", "ema", "label_smoothing"):
             if getattr(self, name) >= 1:
                 raise ValueError(f"{flag(name)}={getattr(self, name):g} must be a share below 1.")
+        if self.schedule == "cosine" and (self.drops, self.drop_factor) != (Config.drops, Config.drop_factor):
+            raise ValueError("--drops and --drop-factor need --schedule=drops. --recipe=fast sets cosine.")
         self._check_extra()
         if self.activation != "relu" and ":" in self.model:
             raise ValueError(f"--activation={self.activation} is for the built-in models. Set it in your own.")
@@ -238,6 +240,10 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return tuple(_checked(name, float, item) for item in value)
     elif value is None and type(None) in kinds:
         pass
+    elif kind is bool:
+        if value not in (True, False):
+            raise ValueError(f"{flag(name)}={value!r} must be True or False.")
+        return bool(value)
     elif int in kinds:
         if not isinstance(value, numbers.Integral) or int(value) < _LEAST.get(name, 1):
             raise ValueError(f"{flag(name)}={value!r} must be a whole number, {_LEAST.get(name, 1)} or more.")

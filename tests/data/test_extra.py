@@ -86,7 +86,7 @@ def test_hosts_draw_the_rows_of_one_batch_and_a_resumed_run_the_same(tmp_path):
         ({"image": PIXELS, "label": LABELS + 1}, "the label 4"),
         ({"image": PIXELS, "label": LABELS[1:]}, "each of the 40 images"),
         ({"image": PIXELS / 128 - 1, "label": LABELS}, "not normalised"),
-        ({"image": PIXELS[:0], "label": LABELS[:0]}, "Give images as"),
+        ({"image": PIXELS[:0], "label": LABELS[:0]}, "one image or more"),
         ({"image": PIXELS.astype(object), "label": LABELS}, "pickled"),
     ],
 )

@@ -136,6 +136,8 @@ def test_a_recipe_that_could_change_nothing_is_refused():
     ("settings", "message"),
     [
         ({"recipe": "quick"}, "paper, fast"),
+        ({"recipe": "fast", "drops": (0.3,)}, "need --schedule=drops"),
+        ({"cutmix": "no"}, "True or False"),
         ({"ema": 1}, "--ema=1 must be a share"),
         ({"warmup": 5}, "--warmup=5 must be a share"),
         ({"extra_ratio": 0.5}, "needs --extra-data"),
