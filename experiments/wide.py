@@ -32,10 +32,9 @@ CASES: list[tuple[dict[str, Any], int, int]] = [
     ({"batch_size": 32}, 100, 224),
     ({"norm": "l2"}, 10, 32),
     ({"method": "trades-exgrad"}, 10, 32),
-    ({"recipe": "fast", "cutmix": True, "activation": "silu"}, 10, 32),
+    ({"ema": 0.995, "cutmix": True, "activation": "silu"}, 10, 32),
     ({"model": "preact-resnet-18", "batch_size": 32}, 10, 32),
     ({"model": "wrn-34-10", "batch_size": 32, "attack_steps": 2}, 10, 32),
-    ({"model": "wrn-28-4", "batch_size": 8, "attack_steps": 2}, 100, 224),
 ]
 _UNTIL_FIRST_STEP = """
 import os, sys

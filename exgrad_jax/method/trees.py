@@ -15,9 +15,8 @@ def widen(array: jax.Array) -> jax.Array:
 
 def inner(a: Tree, b: Tree) -> jax.Array:
     # A sum of products, since an accelerator would round a dot product.
-    products = [widen(x) * widen(y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)]
-    # Biases and scales are summed together, or each would launch a kernel of its own.
-    return jnp.sum(jnp.hstack([product if product.ndim == 1 else jnp.sum(product) for product in products]))
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return jnp.sum(jnp.stack([jnp.sum(widen(x) * widen(y)) for x, y in pairs]))
 
 
 def norm(tree: Tree) -> jax.Array:

@@ -97,11 +97,8 @@ class Classifier(nn.Module):
         x = ((images - mean) / deviation).astype(dtype or images.dtype)
         if family == "small-cnn":
             for number, layer in enumerate((stem, *layers), 1):
-                x = activate(
-                    _convolve_and_normalise(
-                        Conv(layer.width, layer.stride, init, name=layer.name), x, train, f"bn{number}"
-                    )
-                )
+                conv = Conv(layer.width, layer.stride, init, name=layer.name)
+                x = activate(_convolve_and_normalise(conv, x, train, f"bn{number}"))
             # Scaled to the length of one pixel's features, or the head would be unstable at a learning rate of 0.1.
             x = x.reshape(len(x), -1).astype(images.dtype) / (x.shape[1] * x.shape[2]) ** 0.5
         else:

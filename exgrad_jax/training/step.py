@@ -136,13 +136,7 @@ def make_step(config: Config, network: Network, total_steps: int, augmentations:
         )  # type: ignore[arg-type]
         params = optax.apply_updates(state.params, updates)
 
-        if average := state.average:
-            # Early on it forgets faster, or the initial weights would linger in a short run.
-            decay = jnp.minimum(config.ema, (1 + steps_taken) / (10 + steps_taken))
-            average = average._replace(params=combine([decay, 1 - decay], [average.params, params]))
-            # Other weights have other statistics, so the average takes its own, on the same images.
-            _, new = network.apply(average, trained_on, model_key, _pass_dtype(config))
-            average = average._replace(statistics=optax.tree.cast_like(new, average.statistics))
+        average = state.average and _follow(config, network, state.average, params, steps_taken, trained_on, model_key)
 
         last = diagnostics(opt_state)
         finite = jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params)]))
@@ -150,6 +144,18 @@ def make_step(config: Config, network: Network, total_steps: int, augmentations:
         return TrainState(params, opt_state, state.key, average), jnp.stack([*figures, finite])
 
     return step
+
+
+def _follow(
+    config: Config, network: Network, average: Weights, params: Tree, step: jax.Array, images: jax.Array, key: jax.Array
+) -> Weights:
+    """The moving average after one more step."""
+    # Early on it forgets faster, or the initial weights would linger in a short run.
+    decay = jnp.minimum(config.ema, (1 + step) / (10 + step))
+    average = average._replace(params=combine([decay, 1 - decay], [average.params, params]))
+    # Other weights have other statistics, so the average takes its own, on the same images.
+    _, new = network.apply(average, images, key, _pass_dtype(config))
+    return average._replace(statistics=optax.tree.cast_like(new, average.statistics))
 
 
 def _attack_chunk(config: Config, network: Network, params: Tree, images: int) -> int:

@@ -1,0 +1,78 @@
+"""Compiles the paper's step for an H100, without one, and reads the program: python -m experiments.h100
+
+It needs jax[cuda12]. Nothing is run or autotuned, so cuDNN's workspaces are not counted.
+"""
+
+import math
+import os
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from exgrad_jax.models.network import make_network
+from exgrad_jax.training.config import Config
+from exgrad_jax.training.step import make_state, make_step
+from experiments import timing
+
+_H100 = """
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  l2_cache_size: 52428800 device_memory_size: 84978434048 memory_bandwidth: 3352320000000
+}
+"""
+
+
+def traffic(program: str, name: str = "ENTRY") -> tuple[int, int]:
+    """The kernels that a computation launches, and the bytes that they read and write; loops count in full."""
+    body = re.findall(rf"^{re.escape(name)} .*\{{\n((?:  .*\n)+)", program, re.MULTILINE)[0]
+    sizes, kernels, moved = {}, 0, 0
+    for result, shapes, kind, operands, rest in re.findall(r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)(.*)", body):
+        arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", shapes)
+        sizes[result] = sum(
+            int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays
+        )
+        if kind in ("fusion", "custom-call", "copy"):
+            kernels += 1
+            moved += sizes[result] + sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
+        elif kind == "while":
+            times = int(re.findall(r'"n":"(\d+)"', rest)[0])
+            inner = traffic(program, re.findall(r"body=(%[\w.-]+)", rest)[0])
+            kernels, moved = kernels + times * inner[0], moved + times * inner[1]
+    return kernels, moved
+
+
+def measure(config: Config, device: jax.Device) -> list[str]:
+    network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
+    state = jax.eval_shape(lambda w: make_state(config, 100, w, w.params, jnp.int32(0)), jax.eval_shape(network.init))
+    batch = jax.ShapeDtypeStruct((128, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((128,), jnp.int32)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    step = jax.jit(make_step(config, network, 100, ("crop", "flip")), in_shardings=sharding, donate_argnums=0)
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})
+    memory, (kernels, moved) = compiled.memory_analysis(), traffic(compiled.as_text() or "")
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # type: ignore[union-attr]
+    return [config.precision, f"{peak >> 20:,}", f"{kernels:,}", f"{moved / 2**30:.1f}"]
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        (device,) = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices
+    except NotImplementedError:
+        raise SystemExit('error: this needs XLA\'s GPU compiler. Run: pip install "jax[cuda12]"') from None
+    print(*timing.table(["precision"], ["peak MiB", "kernels a step", "GiB moved a step"]), sep="\n")
+    for config in (Config(precision="bfloat16"), Config(precision="mixed")):
+        print(timing.row(measure(config, device)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
