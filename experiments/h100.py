@@ -56,7 +56,7 @@ def measure(config: Config, device: jax.Device) -> list[str]:
     sharding = jax.sharding.SingleDeviceSharding(device)
     step = jax.jit(make_step(config, network, 100, ("crop", "flip")), in_shardings=sharding, donate_argnums=0)
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-        compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})
+        compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})  # type: ignore[dict-item]
     memory, (kernels, moved) = compiled.memory_analysis(), traffic(compiled.as_text() or "")
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # type: ignore[union-attr]
     return [config.precision, f"{peak >> 20:,}", f"{kernels:,}", f"{moved / 2**30:.1f}"]

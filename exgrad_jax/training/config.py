@@ -13,14 +13,7 @@ PATHS = ("data", "class_list", "extra_data")
 INCIDENTAL = (*PATHS, "out", "workers", "checkpoint_minutes", "deterministic", "distributed")
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "fast": {
-        "method": "trades-exgrad",
-        "response": "adjoint",
-        "attack_steps": 2,
-        "schedule": "cosine",
-        "warmup": 0.03,
-        "ema": 0.995,
-    },
+    "fast": {"radius": 0.8, "response": "adjoint", "attack_steps": 1, "schedule": "cosine", "warmup": 0.03},
 }
 AUGMENTATIONS = ("resized-crop", "crop", "flip")
 
@@ -49,7 +42,7 @@ class Config(metaclass=_FromRecipe):
     method: Method = "exgrad"
     """The training method."""
     recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
-    """Defaults for the other flags, the method among them. --recipe=fast --help shows those that save work."""
+    """Defaults for the other flags. fast, a provisional one for short runs, saves work: see --recipe=fast --help."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
 

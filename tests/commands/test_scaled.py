@@ -47,7 +47,7 @@ def test_the_fast_rows_stay_within_their_work_and_trials_off_the_test_set():
     fast = {row.label: row.config for row in study if row.label in rows.FAST}
     half, equal = (config.epochs * rows.cost.passes_per_step(config) for config in fast.values())
     assert 1600 < half <= 1650 and 3250 < equal <= 3300
-    assert fast["fast, equal work"].method == Config(recipe="fast").method
+    assert fast["fast, equal work"].attack_steps == Config(recipe="fast").attack_steps
     assert {row.config.select for row in study if row.is_trial} == {"val-margin"}
 
 
