@@ -4,6 +4,7 @@ Its default library, YNNPACK, runs most convolutions and batched products on one
 all. Its default schedule runs independent passes side by side, which more than doubles their memory.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ def tuned_jit(function: Callable[..., Any], compiler_options: dict[str, Any] | N
     if jax.default_backend() != "cpu":
         return jax.jit(function, compiler_options=compiler_options, **options)
 
+    @functools.wraps(function)
     def traced(*arguments: Any) -> Any:
         with for_eigen(YNN_USES_ONE_CORE):
             return function(*arguments)

@@ -81,7 +81,7 @@ def test_two_models_from_python_never_share_a_default_folder(data):
 def test_an_epoch_has_no_image_twice_and_its_own_order():
     numbers = np.arange(22, dtype=np.int32)
     split = Split(numbers.astype(np.uint8).reshape(22, 1, 1, 1), numbers)
-    with feed(Config(), split, 4, 0, devices.Devices()) as batches:
+    with feed(Config(), split, None, 4, 0, devices.Devices()) as batches:
         images, labels = np.moveaxis([[np.ravel(part) for part in next(batches)] for _ in range(10)], 1, 0)
     np.testing.assert_array_equal(images, labels)
     first, second = labels.reshape(2, 20)
