@@ -64,7 +64,7 @@ def test_the_benchmark_writes_its_table_and_profiles(tmp_path):
         f"--model=small-cnn --batch-size=4 --image-size=4 --methods awp --peers plain eager --rounds=1 "
         f"--precisions float32 mixed --minutes=1e-9 --out={tmp_path}/speed.md --profile={tmp_path}/traces".split()
     )
-    heading, _, measured, late = [line.split(" | ") for line in (tmp_path / "speed.md").read_text().splitlines()[3:]]
+    heading, _, measured, late = [line.split(" | ") for line in (tmp_path / "speed.md").read_text().splitlines()[3:7]]
     cells = dict(zip(heading, measured, strict=True))
     seconds = {name: float(cell.split()[0].replace(",", "")) for name, cell in cells.items() if " to " in cell}
     best = min(seconds["PyTorch plain"], seconds["PyTorch eager"])
