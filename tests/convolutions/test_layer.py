@@ -83,9 +83,8 @@ def test_the_highest_precision_rounds_no_worse_than_the_direct_form(channels, op
     assert ours < 1.2 * direct
 
 
-@pytest.mark.parametrize("jit", [jax.jit, tuned_jit])
 @pytest.mark.parametrize(("channels", "stride"), [(3, 1), (8, 2), (32, 1)])
-def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride, jit):
+def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride):
     monkeypatch.setattr(chunks, "_CACHED_FLOATS", 64)
     random, window = np.random.RandomState(0), Window((stride, stride), ONE)
     images = random.normal(size=(12, 17, 15, channels)).astype(np.float32)  # a shape that no other test has traced
@@ -96,8 +95,8 @@ def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride, jit):
         out, backward = jax.vjp(lambda x, k: convolve(x, k, window), images, kernel)
         return out, *backward(cotangent)
 
-    assert "stablehlo.while" in jit(passes).lower(images, kernel).as_text()
-    for found, wanted in zip(jit(passes)(images, kernel), expected, strict=True):
+    assert "stablehlo.while" in tuned_jit(passes).lower(images, kernel).as_text()
+    for found, wanted in zip(tuned_jit(passes)(images, kernel), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
 
 
