@@ -15,9 +15,7 @@ from flax import linen as nn
 
 from exgrad_jax import Config, cross_entropy, exgrad_transform
 from exgrad_jax.commands import shell
-from exgrad_jax.models.network import make_network
-from exgrad_jax.training.step import make_state, make_step
-from experiments import timing
+from experiments import steps, timing
 
 Jobs = dict[str, Callable[[], Any]]
 
@@ -88,13 +86,11 @@ class StridedCNN(nn.Module):
         return nn.Dense(10)(x.mean((1, 2)))
 
 
-def trainer_jobs(pixels: jax.Array, labels: jax.Array) -> Jobs:
-    config, plain, images = Config(precision="float32"), PlainWideResNet(), pixels / 255
-    network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
-    weights, variables = network.init(), jax.jit(plain.init)(jax.random.key(0), images)
-    state = make_state(config, 100, weights, optax.tree.zeros_like(weights.params), jnp.int32(0))
-    step, forward = jax.jit(make_step(config, network, 100, ("crop", "flip"))), jax.jit(plain.apply)
-    return {"step": lambda: step(state, pixels, labels), "forward": lambda: forward(variables, images)}
+def trainer_jobs(pixels: jax.Array) -> Jobs:
+    step = steps.BareStep(Config(model="wrn-28-4", batch_size=len(pixels), precision="float32"), 10, 32)
+    plain, images = PlainWideResNet(), pixels / 255
+    variables, forward = jax.jit(plain.init)(jax.random.key(0), images), jax.jit(plain.apply)
+    return {"step": lambda: step.run(1), "forward": lambda: forward(variables, images)}
 
 
 def user_jobs(model: nn.Module, pixels: jax.Array, labels: jax.Array) -> Jobs:
@@ -127,7 +123,7 @@ def main() -> None:
     for name in flags.networks:
         batch = pixels, jnp.arange(flags.batch_size) % 10
         users = {"pooling-cnn": PoolingCNN(), "wide-cnn": WideCNN(), "strided-cnn": StridedCNN()}
-        jobs = user_jobs(users[name], *batch) if name in users else trainer_jobs(*batch)
+        jobs = user_jobs(users[name], *batch) if name in users else trainer_jobs(pixels)
         # Forward passes in a row, as within a step; the fastest of them is the yardstick.
         seconds = timing.interleaved({"step": jobs["step"]} | dict.fromkeys("abc", jobs["forward"]), flags.rounds)
         forward = [min(times) for times in zip(*(seconds[turn] for turn in "abc"), strict=True)]
