@@ -45,7 +45,7 @@ def combinations(preset: Config, axes: Axes, row: dict[str, Any] | None = None) 
     names, configs = sorted(axes, key=lambda name: name == "seed"), []
     for values in itertools.product(*(axes[name] for name in names)):
         given = (row or {}) | dict(zip(names, values, strict=True))
-        configs.append(dataclasses.replace(preset, **recipe_settings(given.pop("recipe", "paper")) | given))
+        configs.append(dataclasses.replace(preset, **recipe_settings(given.pop("recipe", "paper"), given) | given))
     return configs
 
 

@@ -13,7 +13,8 @@ def main(arguments: list[str] | None = None, preset: Config | None = None) -> No
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     first.add_argument("--recipe", default="paper")
     chosen, arguments = first.parse_known_args(arguments)
-    defaults = dataclasses.replace(preset or Config(), **recipe_settings(chosen.recipe))
+    given = [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+    defaults = dataclasses.replace(preset or Config(), **recipe_settings(chosen.recipe, given))
     config = shell.parse(Config, arguments, None if preset else "exgrad train", defaults)
     shell.set_up_process()
     from exgrad_jax.training.loop import train

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -13,11 +14,14 @@ PATHS = ("data", "class_list", "extra_data")
 INCIDENTAL = (*PATHS, "out", "workers", "checkpoint_minutes", "deterministic", "distributed")
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "fast": {"radius": 0.8, "response": "adjoint", "attack_steps": 1, "schedule": "cosine", "warmup": 0.03},
+    "fast": {"method": "awp", "attack_steps": 2, "ema": 0.995}
+    | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
+    | {"radius": 0.8, "response": "adjoint"},  # for when the method is ExGrad after all
 }
 AUGMENTATIONS = ("resized-crop", "crop", "flip")
 
 _FIXED = {"awp": (0.0, 0.0, 1.0), "pgd-at": (0.0, 1.0, 0.0), "trades": (0.0, 1.0, 0.0), "trades-awp": (0.0, 0.0, 1.0)}
+_OF_EXGRAD = {"radius", "beta_clean", "beta_adv", "beta_awp", "match_norm", "response", "kappa"}
 _LEAST = {"train_size": 2, "batch_size": 2, "workers": 0, "seed": 0, "attack_steps": 0}
 
 
@@ -25,7 +29,7 @@ class _FromRecipe(type):
     """Only the caller of the class knows which settings were given, and so which are left to the recipe."""
 
     def __call__(cls, *arguments: Any, recipe: str = "paper", **given: Any) -> Any:
-        defaults = recipe_settings(recipe)
+        defaults = recipe_settings(recipe, given)
         if defaults and len(given) >= len(dataclasses.fields(Config)):
             raise ValueError(f"recipe={recipe!r} has no setting left to choose. Use Config(recipe=...), not replace.")
         return super().__call__(*arguments, **defaults | given)
@@ -42,7 +46,7 @@ class Config(metaclass=_FromRecipe):
     method: Method = "exgrad"
     """The training method."""
     recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
-    """Defaults for the other flags. fast, a provisional one for short runs, saves work: see --recipe=fast --help."""
+    """Defaults for the other flags. fast is AWP with a short attack, for a third of the work: see --recipe=fast --help."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
 
@@ -213,10 +217,12 @@ class Config(metaclass=_FromRecipe):
         return cls(**{name: value for name, value in settings.items() if name in names and value is not None})
 
 
-def recipe_settings(recipe: str) -> dict[str, Any]:
+def recipe_settings(recipe: str, given: Iterable[str]) -> dict[str, Any]:
+    """Who gives a setting that only ExGrad has means ExGrad, so the recipe then leaves the method alone."""
     if recipe not in RECIPES:
         raise ValueError(f"--recipe={recipe} must be one of {', '.join(RECIPES)}.")
-    return RECIPES[recipe]
+    left = {"method"} if _OF_EXGRAD.intersection(given) else set()
+    return {name: value for name, value in RECIPES[recipe].items() if name not in left}
 
 
 def flag(name: str) -> str:

@@ -62,7 +62,7 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
         "2. The radius trades clean accuracy for robustness, and ExGrad beats AWP": [
             beats(low, high, "clean"),
             beats(high, low, "pgd"),
-            *(beats(radius, "AWP", attack) for attack in ("pgd", *strong) for radius in (low, middle)),
+            *(beats(radius, "AWP", attack) for attack in ("pgd", *strong) for radius in RADII),
         ],
         "3. All three candidates are needed, and the gain is not one of size": [
             *(beats(middle, f"β_{name} = 0", "pgd") for name in ("clean", "adv", "awp")),

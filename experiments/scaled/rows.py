@@ -56,7 +56,15 @@ _COSINE: dict[str, Any] = {"schedule": "cosine", "warmup": 0.03}
 _ADJOINT = _COSINE | {"response": "adjoint", "attack_steps": 1}
 _TRIALS: list[dict[str, Any]] = [
     _ADJOINT | {"method": "trades-exgrad", "trades_lambda": 3, "ema": 0.995},
+    _ADJOINT,
     _ADJOINT | {"radius": 0.8},
+    _ADJOINT | {"radius": 0.8, "attack_steps": 2},
+    _ADJOINT | {"radius": 0.8, "activation": "silu"},
+    _ADJOINT | {"radius": 0.8, "label_smoothing": 0.1},
+    _ADJOINT | {"radius": 0.8, "learning_rate": 0.05},
+    _ADJOINT | {"radius": 0.8, "learning_rate": 0.2},
     _COSINE | {"method": "trades", "attack_steps": 2},
     _COSINE | {"method": "pgd-at", "attack_steps": 1, "ema": 0.995},
+    _COSINE | {"method": "awp", "attack_steps": 1},
+    RECIPES["fast"],
 ]

@@ -126,6 +126,19 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     assert paper == Config(epochs=200) != wanted
 
 
+@pytest.mark.parametrize(
+    ("word", "setting"), [("--radius=1.2", {"radius": 1.2}), ("--beta-clean=0", {"beta_clean": 0})]
+)
+def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, setting):
+    given = []
+    monkeypatch.setattr(loop, "train", given.append)
+    monkeypatch.setattr(shell, "set_up_process", lambda: None)
+    train_command.main(["--recipe=fast", word])
+    given += grid.combinations(Config(), grid.read_axes(["--recipe=fast", word])[0])
+    assert given == [Config(recipe="fast", **setting)] * 2
+    assert (given[0].method, given[0].attack_steps, Config(recipe="fast").method) == ("exgrad", 2, "awp")
+
+
 def test_a_recipe_that_could_change_nothing_is_refused():
     assert dataclasses.replace(Config(recipe="fast"), seed=1) == Config(recipe="fast", seed=1)
     with pytest.raises(ValueError, match="no setting left"):
