@@ -29,7 +29,20 @@ class Difference(NamedTuple):
 
 
 def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference | None:
-    """Paired by seed and by image. Its error joins that of the images with that of the seeds, if there are several."""
+    """Paired by seed and by image. Its error joins that of the images with that of the seeds."""
+    if (gaps := _gaps(runs, better, worse, attack)) is None:
+        return None
+    seeds, images = gaps.shape
+    # One seed cannot show how much runs vary, and three may agree by luck, so the main rows set a floor.
+    others = (_gaps(runs, *pair, attack) for pair in itertools.combinations(MAIN, 2))
+    usual = [_variance(other[:, :images].mean(1)) for other in others if other is not None and len(other) > 1]
+    between_seeds = max(_variance(gaps.mean(1)), statistics.fmean(usual or [0]))
+    error = (_variance(gaps.mean(0)) / images + between_seeds / seeds) ** 0.5
+    return Difference(float(gaps.mean()), error, seeds, images)
+
+
+def _gaps(runs: Runs, better: str, worse: str, attack: str) -> np.ndarray | None:
+    """`[seeds, images]` in points, for the seeds and the images that both rows have."""
     first, second = (
         {s: run.right[attack] for s, run in runs.get(label, {}).items() if attack in run.right}
         for label in (better, worse)
@@ -37,9 +50,11 @@ def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference |
     if not (seeds := sorted(first.keys() & second.keys())):
         return None
     images = min(len(side[seed]) for side in (first, second) for seed in seeds)
-    gaps = np.array([100.0 * first[seed][:images] - 100.0 * second[seed][:images] for seed in seeds])
-    variance = sum(means.var(ddof=1) / len(means) for means in (gaps.mean(0), gaps.mean(1)) if len(means) > 1)
-    return Difference(float(gaps.mean()), float(variance**0.5), len(seeds), images)
+    return np.array([100.0 * first[seed][:images] - 100.0 * second[seed][:images] for seed in seeds])
+
+
+def _variance(values: np.ndarray) -> float:
+    return float(values.var(ddof=1)) if len(values) > 1 else 0.0
 
 
 def judge(runs: Runs) -> dict[str, list[list[str]]]:

@@ -28,6 +28,13 @@ def test_seeds_that_disagree_widen_the_error():
     assert (gap.points, gap.error, gap.verdict()) == (50, 50, "within noise")
 
 
+def test_a_row_with_one_seed_takes_the_main_rows_spread():
+    main = {"PGD-AT": [[1] * 100, [0] * 100], "AWP": [[0] * 100] * 2}
+    # Their gaps of 100 and 0 points have a sample variance of 5,000.
+    gap = claims.difference(runs(a=[[1] * 100], b=[[0] * 100], **main), "a", "b", "pgd")
+    assert (gap.points, gap.error, gap.verdict()) == (100, pytest.approx(5000**0.5), "within noise")
+
+
 @pytest.mark.parametrize(
     ("points", "least", "verdict"),
     [(2.1, 0, "holds"), (-2.1, 0, "does not hold"), (1.9, 0, "within noise"), (2.1, 1.5, "within noise")],
