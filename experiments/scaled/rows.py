@@ -67,4 +67,5 @@ _TRIALS: list[dict[str, Any]] = [
     _COSINE | {"method": "pgd-at", "attack_steps": 1, "ema": 0.995},
     _COSINE | {"method": "awp", "attack_steps": 1},
     RECIPES["fast"],
+    RECIPES["fast"] | {"activation": "silu"},
 ]
