@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,27 +30,25 @@ class Difference(NamedTuple):
 
 def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference | None:
     """Paired by seed and by image. Its error joins that of the images with that of the seeds."""
-    if (gaps := _gaps(runs, better, worse, attack)) is None:
+    if (both := verdicts(runs, (better, worse), attack)) is None:
         return None
+    gaps = both[0] - both[1]
     seeds, images = gaps.shape
     # One seed cannot show how much runs vary, and three may agree by luck, so the main rows set a floor.
-    others = (_gaps(runs, *pair, attack) for pair in itertools.combinations(MAIN, 2))
-    usual = [_variance(other[:, :images].mean(1)) for other in others if other is not None and len(other) > 1]
+    pairs = (verdicts(runs, pair, attack, images) for pair in itertools.combinations(MAIN, 2))
+    usual = [_variance((pair[0] - pair[1]).mean(1)) for pair in pairs if pair is not None and pair.shape[1] > 1]
     between_seeds = max(_variance(gaps.mean(1)), statistics.fmean(usual or [0]))
     error = (_variance(gaps.mean(0)) / images + between_seeds / seeds) ** 0.5
     return Difference(float(gaps.mean()), error, seeds, images)
 
 
-def _gaps(runs: Runs, better: str, worse: str, attack: str) -> np.ndarray | None:
-    """`[seeds, images]` in points, for the seeds and the images that both rows have."""
-    first, second = (
-        {s: run.right[attack] for s, run in runs.get(label, {}).items() if attack in run.right}
-        for label in (better, worse)
-    )
-    if not (seeds := sorted(first.keys() & second.keys())):
+def verdicts(runs: Runs, labels: Sequence[str], attack: str, most: float = np.inf) -> np.ndarray | None:
+    """`[rows, seeds, images]`, in %: as many images as one seed has in every row, and all the seeds that have those."""
+    rows = [{seed: run.right.get(attack, ()) for seed, run in runs.get(label, {}).items()} for label in labels]
+    counts = {seed: int(min(most, *(len(row.get(seed, ())) for row in rows))) for seed in sorted(rows[0])}
+    if not (images := max(counts.values(), default=0)):
         return None
-    images = min(len(side[seed]) for side in (first, second) for seed in seeds)
-    return np.array([100.0 * first[seed][:images] - 100.0 * second[seed][:images] for seed in seeds])
+    return 100.0 * np.array([[row[seed][:images] for seed in counts if counts[seed] == images] for row in rows])
 
 
 def _variance(values: np.ndarray) -> float:
@@ -64,8 +62,7 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
         claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by {least} points" if least else "")
         if not (gap := difference(runs, better, worse, attack)):
             return [claim, "", NOT_RUN]
-        seeds = "one seed" if gap.seeds == 1 else f"{gap.seeds} seeds"
-        return [claim, f"{gap.points:+.2f} ± {gap.error:.2f} ({seeds}, {gap.images:,} images)", gap.verdict(least)]
+        return [claim, f"{gap.points:+.2f} ± {gap.error:.2f} ({gap.seeds} × {gap.images:,})", gap.verdict(least)]
 
     low, middle, high = RADII
     strong = ("apgd_t", "autoattack")

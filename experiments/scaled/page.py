@@ -59,6 +59,11 @@ def text(found: list[Summary]) -> str:
             record=example.record,
             hardware="; ".join(sorted({summary.hardware for summary in found})),
             finished=sum(map(len, runs.values())),
+            unattacked=sum(
+                bool(row.lacking(run.right, len(run.right["clean"])))
+                for row in planned
+                for run in runs.get(row.label, {}).values()
+            ),
             planned=sum(len(row.seeds) for row in planned),
             missing=[row.label for row in planned if row.label not in runs],
             accuracy="\n".join(_accuracy({row.label: runs[row.label] for row in planned if row.label in runs})),
@@ -82,13 +87,13 @@ def _by_label(found: list[Summary]) -> claims.Runs:
 
 
 def _accuracy(runs: claims.Runs) -> Iterator[str]:
-    yield from timing.table(["method"], ["seeds", "work", *(COLUMNS[name] for name in HEADLINE)])
+    yield from timing.table(["method"], ["work", *(COLUMNS[name] for name in HEADLINE)])
     for label, seeds in runs.items():
-        cells = [label, str(len(seeds)), f"{statistics.fmean(run.work for run in seeds.values()) / 1e6:.1f}"]
+        cells = [label, f"{statistics.fmean(run.work for run in seeds.values()) / 1e6:.1f}"]
         for name in HEADLINE:
-            if images := min(len(run.right.get(name, ())) for run in seeds.values()):
-                mean = spread([100 * run.right[name][:images].mean() for run in seeds.values()])
-                cells.append(" ± ".join(f"{part:.2f}" for part in mean if part is not None) + f" ({images:,})")
+            if (right := claims.verdicts(runs, [label], name)) is not None:
+                mean = " ± ".join(f"{part:.2f}" for part in spread(right[0].mean(1).tolist()) if part is not None)
+                cells.append(f"{mean} ({right.shape[1]} × {right.shape[2]:,})")
             else:
                 cells.append("")
         yield timing.row(cells)

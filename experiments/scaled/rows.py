@@ -1,6 +1,7 @@
 """What the study trains, and how thoroughly it attacks each model."""
 
 import dataclasses
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 from exgrad_jax.training import cost
@@ -20,6 +21,11 @@ class Row(NamedTuple):
     config: Config
     seeds: tuple[int, ...] = (0,)
     is_trial: bool = False
+
+    def lacking(self, right: Mapping[str, Sized], test_images: int) -> dict[str, int]:
+        """The attacks of `THOROUGH` that a run with these verdicts still needs, with their numbers of images."""
+        wanted = {name: min(count, test_images) for name, count in THOROUGH.items() if len(self.seeds) > 1}
+        return {name: count for name, count in wanted.items() if len(right.get(name, ())) < count}
 
 
 def rows(scale: Config) -> list[Row]:

@@ -22,12 +22,8 @@ def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: i
     failures = []
     for task in work:
         row, path = planned[task.index][1], docs / "results" / f"{task.run.path.name}.json"
-        tested = task.test_images
-        wanted = {
-            name: min(count, tested) for name, count in rows.THOROUGH.items() if name in columns and len(row.seeds) > 1
-        }
         known = summaries.read(path).right if path.exists() else None
-        lacking = {name: count for name, count in wanted.items() if len((known or {}).get(name, ())) < count}
+        lacking = {name: count for name, count in row.lacking(known or {}, task.test_images).items() if name in columns}
         if listing:
             state = task.state() if known is None else f"lacks {', '.join(lacking)}" if lacking else "summarised"
             Screen().say(f"{task.index:3}  {row.label or 'trial'}, seed {task.config.seed}: {state}")

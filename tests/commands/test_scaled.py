@@ -22,6 +22,11 @@ def test_a_difference_is_paired_on_the_shared_images_and_seeds():
     assert claims.difference(found, "a", "b", "autoattack") is claims.difference(found, "a", "c", "pgd") is None
 
 
+def test_a_seed_with_fewer_images_is_left_out():
+    gap = claims.difference(runs(a=[[1, 1], [1, 0, 0, 0], [1, 1, 0, 0]], b=[[0] * 4] * 3), "a", "b", "pgd")
+    assert (gap.points, gap.seeds, gap.images) == (37.5, 2, 4)
+
+
 def test_seeds_that_disagree_widen_the_error():
     found = runs(a=[[1] * 100, [0] * 100], b=[[0] * 100, [0] * 100])
     gap = claims.difference(found, "a", "b", "pgd")
