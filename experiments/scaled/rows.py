@@ -12,8 +12,7 @@ SCALE = Config(data="cifar10", model="small-cnn", epochs=4, augment="flip")
 RADII = ("R = 0.8", "R = 1.0", "R = 1.2")
 MAIN = ("PGD-AT", "AWP", *RADII)
 FAST = {"fast, half the work": 0.5, "fast, equal work": 1.0}
-# The test images that each attack takes on the rows with three seeds. The others get PGD, and the trainer's APGDs.
-THOROUGH = {"apgd_ce": 5000, "apgd_t": 5000, "autoattack": 1000}
+_THOROUGH = {"apgd_ce": 5000, "apgd_t": 5000, "autoattack": 1000}
 
 
 class Row(NamedTuple):
@@ -21,16 +20,17 @@ class Row(NamedTuple):
     config: Config
     seeds: tuple[int, ...] = (0,)
     is_trial: bool = False
+    attacks: Mapping[str, int] = {}  # the test images that each takes, beyond PGD and the trainer's few for the APGDs
 
     def lacking(self, right: Mapping[str, Sized], test_images: int) -> dict[str, int]:
-        """The attacks of `THOROUGH` that a run with these verdicts still needs, with their numbers of images."""
-        wanted = {name: min(count, test_images) for name, count in THOROUGH.items() if len(self.seeds) > 1}
+        """The attacks that a run with these verdicts still needs, with their numbers of images."""
+        wanted = {name: min(count, test_images) for name, count in self.attacks.items()}
         return {name: count for name, count in wanted.items() if len(right.get(name, ())) < count}
 
 
 def rows(scale: Config) -> list[Row]:
     def row(label: str, seeds: tuple[int, ...] = (0,), **settings: Any) -> Row:
-        return Row(label, dataclasses.replace(scale, **settings), seeds)
+        return Row(label, dataclasses.replace(scale, **settings), seeds, attacks=_THOROUGH if len(seeds) > 1 else {})
 
     def costing(share: float, base: Row) -> Row:
         """With as many epochs as fit in that share of the work of the scale's ExGrad run."""
@@ -53,7 +53,7 @@ def rows(scale: Config) -> list[Row]:
         row("the paper's fixed β", beta_clean=-0.326, beta_adv=0.601, beta_awp=0.725),
         *(row(f"norm-matched, {label}", radius=float(label.split()[-1]), match_norm=True) for label in RADII),
         row("adjoint", response="adjoint"),
-        row("attack on batch statistics", attack_statistics="batch"),
+        row("attack on batch statistics", attack_statistics="batch")._replace(attacks={"apgd_t": 5000}),
         *(costing(0.5, row("", **held_out | trial))._replace(is_trial=True) for trial in _TRIALS),
     ]
 
