@@ -46,7 +46,7 @@ class Config(metaclass=_FromRecipe):
     method: Method = "exgrad"
     """The training method."""
     recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
-    """Defaults for the other flags. fast is AWP at a third of the work a step: see --recipe=fast --help."""
+    """Defaults for the other flags. fast is a cheap AWP, or ExGrad if given --radius: see --recipe=fast --help."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
 

@@ -20,9 +20,12 @@ class Difference(NamedTuple):
     error: float
     seeds: int
     images: int
+    has_spread: bool = True  # whether the error includes that between seeds
 
     def verdict(self, least: float = 0) -> str:
         """On the claim that it is above `least`. Two errors decide."""
+        if not self.has_spread:
+            return "needs more seeds"
         if abs(self.points - least) <= 2 * self.error:
             return "within noise"
         return "holds" if self.points > least else "does not hold"
@@ -39,7 +42,7 @@ def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference |
     usual = [_variance((pair[0] - pair[1]).mean(1)) for pair in pairs if pair is not None and pair.shape[1] > 1]
     between_seeds = max(_variance(gaps.mean(1)), statistics.fmean(usual or [0]))
     error = (_variance(gaps.mean(0)) / images + between_seeds / seeds) ** 0.5
-    return Difference(float(gaps.mean()), error, seeds, images)
+    return Difference(float(gaps.mean()), error, seeds, images, seeds > 1 or bool(usual))
 
 
 def verdicts(runs: Runs, labels: Sequence[str], attack: str, most: float = np.inf) -> np.ndarray | None:
@@ -59,7 +62,7 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
     """Under each heading, rows of a claim, its figures and its verdict."""
 
     def beats(better: str, worse: str, attack: str, least: float = 0) -> list[str]:
-        claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by {least} points" if least else "")
+        claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by over {least} points" if least else "")
         if not (gap := difference(runs, better, worse, attack)):
             return [claim, "", NOT_RUN]
         return [claim, f"{gap.points:+.2f} ± {gap.error:.2f} ({gap.seeds} × {gap.images:,})", gap.verdict(least)]
@@ -70,16 +73,17 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
     # APGD-T picks it, since it is measured on more images than AutoAttack, and finds nearly all that that does.
     best = max(MAIN, key=lambda label: gap.points if (gap := difference(runs, label, MAIN[0], "apgd_t")) else -np.inf)
     return {
-        "1. The clean gradient is subtracted": list(_coefficients(runs)),
-        "2. The radius trades clean accuracy for robustness, and ExGrad beats AWP": [
+        "The paper's claim 1: the clean gradient is subtracted": list(_coefficients(runs)),
+        "The paper's claim 2: the radius trades clean accuracy for robustness, and ExGrad beats AWP": [
             beats(low, high, "clean"),
             beats(high, low, "pgd"),
             *(beats(radius, "AWP", attack) for attack in ("pgd", *strong) for radius in RADII),
         ],
-        "3. All three candidates are needed, and the gain is not one of size": [
+        "The paper's claim 3: all three candidates are needed, and the gain is not one of size": [
             *(beats(middle, f"β_{name} = 0", "pgd") for name in ("clean", "adv", "awp")),
             beats(f"norm-matched, {middle}", "AWP", "pgd"),
         ],
+        "ExGrad against the cheapest baseline": [beats(low, "PGD-AT", attack) for attack in ("clean", "pgd", *strong)],
         "Our own choices": [
             beats(middle, other, attack)
             for other in ("adjoint", "attack on batch statistics")

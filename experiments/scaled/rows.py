@@ -74,4 +74,5 @@ _TRIALS: list[dict[str, Any]] = [
     _COSINE | {"method": "awp", "attack_steps": 1},
     RECIPES["fast"],
     RECIPES["fast"] | {"activation": "silu"},
+    RECIPES["fast"] | {"method": "exgrad"},
 ]

@@ -18,7 +18,8 @@ def runs(**labels):
 def test_a_difference_is_paired_on_the_shared_images_and_seeds():
     found = runs(a=[[1, 1, 1, 0, 1, 1], [0, 0, 0, 0]], b=[[1, 0, 0, 0]])
     # The gaps are 0, 100, 100 and 0, whose sample variance is 10,000 / 3.
-    assert claims.difference(found, "a", "b", "pgd") == pytest.approx((50, (10_000 / 3 / 4) ** 0.5, 1, 4))
+    assert claims.difference(found, "a", "b", "pgd") == pytest.approx((50, (10_000 / 3 / 4) ** 0.5, 1, 4, False))
+    assert claims.difference(found, "a", "b", "pgd").verdict() == "needs more seeds"
     assert claims.difference(found, "a", "b", "autoattack") is claims.difference(found, "a", "c", "pgd") is None
 
 

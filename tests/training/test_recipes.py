@@ -127,7 +127,12 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("word", "setting"), [("--radius=1.2", {"radius": 1.2}), ("--beta-clean=0", {"beta_clean": 0})]
+    ("word", "setting"),
+    [
+        ("--radius=1.2", {"radius": 1.2}),
+        ("--beta-clean=0", {"beta_clean": 0}),
+        ("--no-match-norm", {"match_norm": False}),
+    ],
 )
 def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, setting):
     given = []
