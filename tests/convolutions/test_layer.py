@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.convolutions import chunks, cpu
+from exgrad_jax.convolutions import chunks
 from exgrad_jax.convolutions.cpu import Window
 from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.convolutions.layer import convolve
@@ -78,9 +78,12 @@ def test_the_highest_precision_rounds_no_worse_than_the_direct_form(channels, op
     images = np.maximum(random.normal(size=(2, 9, 8, channels)), 0).astype(np.float32)
     kernel = random.normal(size=(3, 3, channels, channels)).astype(np.float32)
     exact = by_taps(images, kernel, window)[1][0]
+    # A running sum in float32, since the order of XLA's own, and so its rounding, depends on the processor.
+    padded = np.pad(images, ((0, 0), *ONE, (0, 0)))
+    direct = sum(padded[:, i : i + 9, j : j + 8, c, None] * kernel[i, j, c] for i, j, c in np.ndindex(3, 3, channels))
     with jax.default_matmul_precision("highest"):
-        ours, direct = (np.std(form(images, kernel, window) - exact) for form in (convolve, cpu.direct))
-    assert ours < 1.2 * direct
+        ours = convolve(images, kernel, window)
+    assert np.std(ours - exact) < 1.2 * np.std(direct - exact) < np.std(convolve(images, kernel, window) - exact)
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(3, 1), (8, 2), (32, 1)])
