@@ -35,7 +35,7 @@ def test_the_resized_crop_on_the_device_is_pillows_of_some_box():
     ramps = np.stack([*np.meshgrid(np.arange(24), np.arange(20)), noise(20, 24)], -1).astype(np.uint8)
     boxes = set()
     for result in np.asarray(augment(jax.random.key(0), np.tile(ramps, (30, 1, 1, 1)), ("resized-crop",))):
-        boxes.add(box := (*result[0, 0, :2], *result[-1, -1, :2] + 1))
+        boxes.add(box := (*result[0, 0, :2].tolist(), *(result[-1, -1, :2] + 1).tolist()))
         expected = Image.fromarray(ramps).crop(box).resize((24, 20), Image.Resampling.BILINEAR)
         np.testing.assert_allclose(result, np.asarray(expected, float), atol=1)
     assert len(boxes) > 25
