@@ -25,10 +25,7 @@ def read_axes(arguments: list[str], prog: str | None = None) -> tuple[Axes, list
         if not word.startswith("--") and word != "-h":
             words.append(word)
             continue
-        option, equals, value = word.partition("=")
-        name, values = option[2:].replace("-", "_"), [value] if equals else []
-        if _TYPES.get(name.removeprefix("no_")) is bool and name not in _TYPES and not equals:
-            name, values = name.removeprefix("no_"), ["False"]
+        name, values = read_flag(word)
         if name in given:
             raise ValueError(f"{flag(name)} is given twice. Put all its values after one flag.")
         if name in _TYPES:
@@ -38,6 +35,15 @@ def read_axes(arguments: list[str], prog: str | None = None) -> tuple[Axes, list
             rest.append(word)
     # In the order of the fields, so that the order of the flags does not change which run an index names.
     return {name: _values(name, given[name], prog) for name in _TYPES if name in given}, rest
+
+
+def read_flag(word: str) -> tuple[str, list[str]]:
+    """The field that a flag names, and its value if the same word gives one."""
+    option, equals, value = word.partition("=")
+    name = option[2:].replace("-", "_")
+    if _TYPES.get(name.removeprefix("no_")) is bool and name not in _TYPES and not equals:
+        return name.removeprefix("no_"), ["False"]
+    return name, [value] if equals else []
 
 
 def combinations(preset: Config, axes: Axes, row: dict[str, Any] | None = None) -> list[Config]:

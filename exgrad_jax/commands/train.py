@@ -2,9 +2,8 @@
 
 import argparse
 import dataclasses
-import re
 
-from exgrad_jax.commands import shell
+from exgrad_jax.commands import grid, shell
 from exgrad_jax.training.config import Config, recipe_settings
 
 
@@ -14,9 +13,8 @@ def main(arguments: list[str] | None = None, preset: Config | None = None) -> No
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     first.add_argument("--recipe", default="paper")
     chosen, arguments = first.parse_known_args(arguments)
-    given = re.findall(r"^--(?:no[-_])?([\w-]+)", "\n".join(arguments), re.MULTILINE)
-    settings = recipe_settings(chosen.recipe, (name.replace("-", "_") for name in given))
-    defaults = dataclasses.replace(preset or Config(), **settings)
+    given = (grid.read_flag(word)[0] for word in arguments if word.startswith("--"))
+    defaults = dataclasses.replace(preset or Config(), **recipe_settings(chosen.recipe, given))
     config = shell.parse(Config, arguments, None if preset else "exgrad train", defaults)
     shell.set_up_process()
     from exgrad_jax.training.loop import train
