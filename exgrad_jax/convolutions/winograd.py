@@ -41,7 +41,7 @@ def _toom_cook(points: list[int], scale: list[int]) -> Tiling:
 
 # A quarter of the direct form's multiplications, with an error of about 5e-5 of the output's deviation.
 FAST = _toom_cook([0, 1, -1, 2, -2], [4, 6, 6, 24, 24, 1])
-# Four ninths of them. Its transforms only add and halve, so it rounds no worse than the direct form.
+# Four ninths of them. Its transforms only add and halve, so it rounds about as much as the direct form.
 EXACT = _toom_cook([0, 1, -1], [1, 2, 2, 1])
 
 

@@ -7,6 +7,7 @@ import signal
 import numpy as np
 
 from exgrad_jax import Config
+from exgrad_jax.training.config import flag
 from exgrad_jax.training.epochs import Epochs
 from exgrad_jax.training.run import Run
 from exgrad_jax.training.trained import open_checkpoint
@@ -22,7 +23,7 @@ def config(data, out, **changes):
 
 def flags(data, out, **changes):
     settings = SETTINGS | {"data": data, "out": out} | changes
-    return ["train", *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items())]
+    return ["train", *(f"{flag(name)}={value}".removesuffix("=True") for name, value in settings.items())]
 
 
 def signal_after(monkeypatch, step, number=signal.SIGTERM):

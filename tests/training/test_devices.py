@@ -79,11 +79,12 @@ def test_train_on_four_devices_resume_on_two_and_evaluate_on_one(data, unbroken,
     assert evaluate(out, attacks=["pgd"], checkpoint="last", seed=1, data=data, model=runs.MODEL)["clean"] > 75
 
 
-def two_hosts(data, out):
+def two_hosts(data, out, **settings):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = (runs.flags(data, out, distributed=f"{address},2,{host}", checkpoint_minutes=0) for host in (0, 1))
+    settings |= {"checkpoint_minutes": 0}
+    flags = (runs.flags(data, out, distributed=f"{address},2,{host}", **settings) for host in (0, 1))
     return [processes.start("-m", "exgrad_jax", *arguments) for arguments in flags]
 
 

@@ -23,7 +23,7 @@ from exgrad_jax.training.step import make_losses, make_schedule, make_state, mak
 from exgrad_jax.training.trained import open_checkpoint
 from tests import processes, reference, toys
 from tests.training import runs
-from tests.training.test_devices import assert_matches
+from tests.training.test_devices import assert_matches, two_hosts
 from tests.training.test_resume import stop_after
 from tests.training.test_step import ADVERSARIAL, CLEAN, LABELS, METHODS, PIXELS, in_float64, tiny
 from tests.training.test_stored_runs import FIXTURES
@@ -105,9 +105,10 @@ def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, 
     right = load_model(whole, model=runs.MODEL)(images).argmax(1) == toys.stripes()["y_test"]
     assert 100 * right.mean() == pytest.approx(whole.results()["clean"])
 
-    flags = [word.replace("=True", "") for word in runs.flags(data, tmp_path / "split", **settings)]
-    processes.finish(processes.start("-m", "exgrad_jax", *flags, devices=4))
+    processes.finish(processes.start("-m", "exgrad_jax", *runs.flags(data, tmp_path / "split", **settings), devices=4))
     assert_matches(tmp_path / "split", whole)
+    assert "on 2 hosts" in "".join(map(processes.finish, two_hosts(data, tmp_path / "hosts", **settings)))
+    assert_matches(tmp_path / "hosts", whole)
 
     np.savez(other := tmp_path / "other.npz", image=np.zeros((2, 6, 6), np.uint8), label=[0, 1])
     with pytest.raises(ValueError, match=r"the extra images differ \(.*extra.npz there, .*other.npz here"):
