@@ -16,11 +16,15 @@ NOT_RUN = "not run"
 
 
 class Difference(NamedTuple):
-    points: float
+    accuracies: tuple[float, float]
     error: float
     seeds: int
     images: int
     has_spread: bool = True  # whether the error includes that between seeds
+
+    @property
+    def points(self) -> float:
+        return self.accuracies[0] - self.accuracies[1]
 
     def verdict(self, least: float = 0) -> str:
         """On the claim that it is above `least`. Two errors decide."""
@@ -42,7 +46,7 @@ def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference |
     usual = [_variance((pair[0] - pair[1]).mean(1)) for pair in pairs if pair is not None and pair.shape[1] > 1]
     between_seeds = max(_variance(gaps.mean(1)), statistics.fmean(usual or [0]))
     error = (_variance(gaps.mean(0)) / images + between_seeds / seeds) ** 0.5
-    return Difference(float(gaps.mean()), error, seeds, images, seeds > 1 or bool(usual))
+    return Difference((float(both[0].mean()), float(both[1].mean())), error, seeds, images, seeds > 1 or bool(usual))
 
 
 def verdicts(runs: Runs, labels: Sequence[str], attack: str, most: float = np.inf) -> np.ndarray | None:
@@ -65,7 +69,9 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
         claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by over {least} points" if least else "")
         if not (gap := difference(runs, better, worse, attack)):
             return [claim, "", NOT_RUN]
-        return [claim, f"{gap.points:+.2f} ± {gap.error:.2f} ({gap.seeds} × {gap.images:,})", gap.verdict(least)]
+        first, second = gap.accuracies
+        figures = f"{first:.2f} against {second:.2f}: {gap.points:+.2f} ± {gap.error:.2f}"
+        return [claim, f"{figures} ({gap.seeds} × {gap.images:,})", gap.verdict(least)]
 
     low, middle, high = RADII
     strong = ("apgd_t", "autoattack")
@@ -81,7 +87,10 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
         ],
         "The paper's claim 3: all three candidates are needed, and the gain is not one of size": [
             *(beats(middle, f"β_{name} = 0", "pgd") for name in ("clean", "adv", "awp")),
-            beats(f"norm-matched, {middle}", "AWP", "pgd"),
+            beats("β_clean = 0.1", "β_clean = -0.2", "clean"),
+            beats("β_clean = -0.2", "β_clean = 0.1", "pgd"),
+            beats(middle, "the paper's fixed β", "pgd"),
+            *(beats(f"norm-matched, {radius}", other, "pgd") for radius in RADII for other in ("AWP", radius)),
         ],
         "ExGrad against the cheapest baseline": [beats(low, "PGD-AT", attack) for attack in ("clean", "pgd", *strong)],
         "Our own choices": [

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -91,7 +92,8 @@ def _accuracy(runs: claims.Runs) -> Iterator[str]:
     for label, seeds in runs.items():
         cells = [label, f"{statistics.fmean(run.work for run in seeds.values()) / 1e6:.1f}"]
         for name in HEADLINE:
-            if (right := claims.verdicts(runs, [label], name)) is not None:
+            # Some rows have more images, and would not compare with the others on those.
+            if (right := claims.verdicts(runs, [label], name, rows.THOROUGH.get(name, math.inf))) is not None:
                 mean = " ± ".join(f"{part:.2f}" for part in spread(right[0].mean(1).tolist()) if part is not None)
                 cells.append(f"{mean} ({right.shape[1]} × {right.shape[2]:,})")
             else:

@@ -12,15 +12,21 @@ SCALE = Config(data="cifar10", model="small-cnn", epochs=4, augment="flip")
 RADII = ("R = 0.8", "R = 1.0", "R = 1.2")
 MAIN = ("PGD-AT", "AWP", *RADII)
 FAST = {"fast, half the work": 0.5, "fast, equal work": 1.0}
-_THOROUGH = {"apgd_ce": 5000, "apgd_t": 5000, "autoattack": 1000}
+THOROUGH = {"apgd_ce": 5000, "apgd_t": 10_000, "autoattack": 1000}
+# 1,000 images cannot resolve the 1.5 points that the fast recipe aims to gain on the best of the main rows.
+_DECIDING = THOROUGH | {"autoattack": 5000}
+_STRONGEST = {"apgd_t": THOROUGH["apgd_t"]}
 
 
 class Row(NamedTuple):
     label: str
     config: Config
     seeds: tuple[int, ...] = (0,)
-    is_trial: bool = False
     attacks: Mapping[str, int] = {}  # the test images that each takes, beyond PGD and the trainer's few for the APGDs
+
+    @property
+    def is_trial(self) -> bool:
+        return not self.label
 
     def lacking(self, right: Mapping[str, Sized], test_images: int) -> dict[str, int]:
         """The attacks that a run with these verdicts still needs, with their numbers of images."""
@@ -29,8 +35,8 @@ class Row(NamedTuple):
 
 
 def rows(scale: Config) -> list[Row]:
-    def row(label: str, seeds: tuple[int, ...] = (0,), **settings: Any) -> Row:
-        return Row(label, dataclasses.replace(scale, **settings), seeds, attacks=_THOROUGH if len(seeds) > 1 else {})
+    def row(label: str, seeds: tuple[int, ...] = (0,), attacks: Mapping[str, int] = {}, **settings: Any) -> Row:
+        return Row(label, dataclasses.replace(scale, **settings), seeds, attacks)
 
     def costing(share: float, base: Row) -> Row:
         """With as many epochs as fit in that share of the work of the scale's ExGrad run."""
@@ -41,10 +47,12 @@ def rows(scale: Config) -> list[Row]:
     # A trial is judged on held-out training images. The trainer must test something, so it gets ten images.
     held_out: dict[str, Any] = {"val_size": 2000, "select": "val-margin", "test_size": 10}
     return [
-        row("PGD-AT", three, method="pgd-at"),
-        row("AWP", three, method="awp"),
-        *(row(label, three, radius=float(label.split()[-1])) for label in RADII),
-        *(costing(share, row(label, three, **RECIPES["fast"])) for label, share in FAST.items()),
+        row("PGD-AT", three, THOROUGH, method="pgd-at"),
+        row("AWP", three, THOROUGH, method="awp"),
+        row("R = 0.8", three, _DECIDING, radius=0.8),
+        row("R = 1.0", three, THOROUGH, radius=1.0),
+        row("R = 1.2", three, THOROUGH, radius=1.2),
+        *(costing(share, row(label, three, _DECIDING, **RECIPES["fast"])) for label, share in FAST.items()),
         row("TRADES, λ = 6", method="trades"),
         row("β_clean = 0", beta_clean=0),
         row("β_adv = 0", beta_adv=0),
@@ -52,9 +60,9 @@ def rows(scale: Config) -> list[Row]:
         *(row(f"β_clean = {beta}", beta_clean=beta) for beta in (0.1, -0.1, -0.2)),
         row("the paper's fixed β", beta_clean=-0.326, beta_adv=0.601, beta_awp=0.725),
         *(row(f"norm-matched, {label}", radius=float(label.split()[-1]), match_norm=True) for label in RADII),
-        row("adjoint", response="adjoint"),
-        row("attack on batch statistics", attack_statistics="batch")._replace(attacks={"apgd_t": 5000}),
-        *(costing(0.5, row("", **held_out | trial))._replace(is_trial=True) for trial in _TRIALS),
+        row("adjoint", attacks=_STRONGEST, response="adjoint"),
+        row("attack on batch statistics", three, _STRONGEST, attack_statistics="batch"),
+        *(costing(0.5, row("", **held_out | trial)) for trial in _TRIALS),
     ]
 
 
@@ -75,4 +83,7 @@ _TRIALS: list[dict[str, Any]] = [
     RECIPES["fast"],
     RECIPES["fast"] | {"activation": "silu"},
     RECIPES["fast"] | {"method": "exgrad"},
+    RECIPES["fast"] | {"method": "pgd-at"},
+    RECIPES["fast"] | {"method": "trades-exgrad"},
+    RECIPES["fast"] | {"cutmix": True},
 ]

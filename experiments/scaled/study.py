@@ -31,10 +31,11 @@ def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: i
             if failed := tasks.complete([task]):
                 failures += failed
                 continue
-            summaries.summarise(task.run, row.label, timing.hardware()).write(path)
-            for name, count in lacking.items():
+            # A run whose folder was gone must regain all that its summary has before it replaces that.
+            had = {name: len(right) for name, right in (known or {}).items() if name in row.attacks}
+            for name, count in (had | lacking).items():
                 evaluate(task.run, attacks=[name], test_size=count, data=task.config.data)
-                summaries.summarise(task.run, row.label, timing.hardware()).write(path)
+            summaries.summarise(task.run, row.label, timing.hardware()).write(path)
     if not listing and index is None:
         page.write(docs)
     if failures:

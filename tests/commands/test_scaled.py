@@ -1,11 +1,14 @@
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
 
 from exgrad_jax import Config
-from experiments.scaled import claims, page, rows, summaries
+from experiments.scaled import claims, page, rows, study, summaries
 from experiments.scaled.summaries import Summary
+from tests import toys
+from tests.training.runs import SETTINGS
 
 
 def runs(**labels):
@@ -18,7 +21,8 @@ def runs(**labels):
 def test_a_difference_is_paired_on_the_shared_images_and_seeds():
     found = runs(a=[[1, 1, 1, 0, 1, 1], [0, 0, 0, 0]], b=[[1, 0, 0, 0]])
     # The gaps are 0, 100, 100 and 0, whose sample variance is 10,000 / 3.
-    assert claims.difference(found, "a", "b", "pgd") == pytest.approx((50, (10_000 / 3 / 4) ** 0.5, 1, 4, False))
+    error = pytest.approx((10_000 / 3 / 4) ** 0.5)
+    assert claims.difference(found, "a", "b", "pgd") == ((75, 25), error, 1, 4, False)
     assert claims.difference(found, "a", "b", "pgd").verdict() == "needs more seeds"
     assert claims.difference(found, "a", "b", "autoattack") is claims.difference(found, "a", "c", "pgd") is None
 
@@ -46,7 +50,7 @@ def test_a_row_with_one_seed_takes_the_main_rows_spread():
     [(2.1, 0, "holds"), (-2.1, 0, "does not hold"), (1.9, 0, "within noise"), (2.1, 1.5, "within noise")],
 )
 def test_two_errors_decide(points, least, verdict):
-    assert claims.Difference(points, 1, 1, 100).verdict(least) == verdict
+    assert claims.Difference((30 + points, 30), 1, 1, 100).verdict(least) == verdict
 
 
 def test_a_summary_keeps_every_verdict(tmp_path):
@@ -56,12 +60,32 @@ def test_a_summary_keeps_every_verdict(tmp_path):
 
 
 def test_the_fast_rows_stay_within_their_work_and_trials_off_the_test_set():
-    study = rows.rows(dataclasses.replace(rows.SCALE, epochs=100))
-    fast = {row.label: row.config for row in study if row.label in rows.FAST}
+    planned = rows.rows(dataclasses.replace(rows.SCALE, epochs=100))
+    fast = {row.label: row.config for row in planned if row.label in rows.FAST}
     half, equal = (config.epochs * rows.cost.passes_per_step(config) for config in fast.values())
     assert 1600 < half <= 1650 and 3250 < equal <= 3300
     assert fast["fast, equal work"].attack_steps == Config(recipe="fast").attack_steps
-    assert {row.config.select for row in study if row.is_trial} == {"val-margin"}
+    assert {row.config.select for row in planned if row.is_trial} == {"val-margin"}
+
+
+def test_a_run_whose_folder_is_gone_keeps_the_attacks_that_its_summary_had(tmp_path, monkeypatch):
+    np.savez(data := tmp_path / "stripes.npz", **toys.stripes())
+    scale = Config(**SETTINGS | {"data": str(data), "model": "small-cnn", "method": "pgd-at", "epochs": 1})
+    row = rows.Row("PGD-AT", scale, attacks={"apgd_ce": 16, "apgd_t": 20})
+    monkeypatch.setattr(rows, "rows", lambda _: [row])
+    monkeypatch.setattr(study.tasks, "_release", lambda: None)
+
+    def images_after(*columns):
+        study.study(scale, tmp_path / "runs", tmp_path, columns, None, False)
+        return {name: len(page.read(tmp_path)[0].right[name]) for name in row.attacks}
+
+    first = images_after("apgd_ce")
+    assert first["apgd_ce"] == 16 > first["apgd_t"]
+    assert "1 of those still lack an attack" in (tmp_path / "results.md").read_text("utf-8")
+    shutil.rmtree(tmp_path / "runs")
+    assert images_after("apgd_t") == row.attacks
+    shutil.rmtree(tmp_path / "runs")
+    assert images_after("apgd_ce", "apgd_t") == row.attacks and not (tmp_path / "runs").exists()
 
 
 def test_the_page_is_what_the_summaries_give():
