@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 # Each name loads on first use: the library needs no Flax or Orbax, and `exgrad --help` need not wait for them.
 _HOMES = {

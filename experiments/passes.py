@@ -55,12 +55,12 @@ class PlainWideResNet(nn.Module):
 
 
 class PoolingCNN(nn.Module):
-    """Networks as users write them: the usual first one, with pooling and a dense layer,"""
+    """Networks as users write them: the usual first one, with both kinds of pooling and a dense layer,"""
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        for width in (32, 64):
-            x = nn.avg_pool(nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3))(x))), (2, 2), (2, 2))
+        for width, pool in ((32, nn.max_pool), (64, nn.avg_pool)):
+            x = pool(nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3))(x))), (2, 2), (2, 2))
         return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
 
 

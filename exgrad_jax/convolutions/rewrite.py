@@ -1,4 +1,4 @@
-"""Gives a user's own function the convolutions of `layer`, when JAX runs on a CPU."""
+"""Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, when JAX runs on a CPU."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from exgrad_jax.convolutions import pooling
 from exgrad_jax.convolutions.cpu import Window
 from exgrad_jax.convolutions.layer import convolve
 from exgrad_jax.programs import CHANNELS_LAST
@@ -44,6 +45,9 @@ def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
         primitive, params, operands = equation.primitive, equation.params, read(equation.invars)
         if _is_plain_convolution(equation):
             results = [convolve(*operands, Window(params["window_strides"], params["padding"], params["precision"]))]  # type: ignore
+        elif _is_plain_pooling(equation):
+            window = params["window_dimensions"], params["window_strides"], params["padding"]
+            results = [pooling.pool(primitive.name, operands[0], *window)]
         elif primitive.name == "jit" and _has_work(params["jaxpr"].jaxpr):
             results = _evaluate(params["jaxpr"], *operands)
         else:
@@ -56,20 +60,34 @@ def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
 
 def _has_work(jaxpr: core.Jaxpr) -> bool:
     calls = (equation.params["jaxpr"].jaxpr for equation in jaxpr.eqns if equation.primitive.name == "jit")
-    return any(map(_is_plain_convolution, jaxpr.eqns)) or any(map(_has_work, calls))
+    return any(_is_plain_convolution(e) or _is_plain_pooling(e) for e in jaxpr.eqns) or any(map(_has_work, calls))
 
 
 def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name != "conv_general_dilated":
         return False
-    params = equation.params
-    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    params, kernel = equation.params, equation.invars[1].aval
     return (
         params["dimension_numbers"] == CHANNELS_LAST
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["feature_group_count"] == params["batch_group_count"] == 1
-        and not any(any(array.sharding.spec) for array in arrays)  # explicitly sharded
         and jax.lax.Precision.HIGHEST not in (params["precision"] or ())
-        and all(array.dtype == jnp.float32 and array.size for array in arrays)
-        and arrays[1].shape[0] * arrays[1].shape[1] <= _MOST_TAPS
+        and _has_plain_arrays(equation)
+        and kernel.shape[0] * kernel.shape[1] <= _MOST_TAPS  # type: ignore[attr-defined]
     )
+
+
+def _is_plain_pooling(equation: core.JaxprEqn) -> bool:
+    params = equation.params
+    return (
+        equation.primitive.name in pooling.KINDS
+        and {*params["base_dilation"], *params["window_dilation"]} == {1}
+        and _has_plain_arrays(equation)
+        and sum(params["window_dimensions"]) <= _MOST_TAPS
+    )
+
+
+def _has_plain_arrays(equation: core.JaxprEqn) -> bool:
+    """They are float32, and neither empty nor explicitly sharded."""
+    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    return all(array.dtype == jnp.float32 and array.size and not any(array.sharding.spec) for array in arrays)
