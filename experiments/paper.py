@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import tyro
 
 from exgrad_jax.commands import grid, report, shell, sweep
-from exgrad_jax.training.config import Config
+from exgrad_jax.training.config import Config, flag
 from exgrad_jax.training.verdicts import read_attacks
 from experiments import cifar10, cifar100, imagenet100
 
@@ -70,9 +70,11 @@ def scaled(flags: Flags, axes: grid.Axes) -> None:
     shell.set_up_process()
     from experiments.scaled import page, rows, study
 
+    if taken := [name for name in axes if name in rows.OWN_SETTINGS]:
+        raise ValueError(f"The study's rows set {flag(taken[0])} themselves. Change only its scale, such as --epochs.")
     scale, *others = grid.combinations(dataclasses.replace(rows.SCALE, data=flags.cifar10), axes)
-    if others or axes.keys() & {"seed", "recipe"}:
-        raise ValueError("The study has one scale, and its own seeds and recipes. Give each other flag one value.")
+    if others:
+        raise ValueError("The study has one scale. Give each flag one value.")
     # Another scale must not replace the results in docs/.
     docs = flags.out / "reports" / "scaled" if axes else page.DOCS
     study.study(scale, flags.out, docs, read_attacks(flags.attacks), flags.index, flags.list)

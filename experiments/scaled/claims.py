@@ -98,10 +98,11 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
             for other in ("adjoint", "attack on batch statistics")
             for attack in ("pgd", "apgd_t")
         ],
-        "The fast recipe against the best row of the paper's": [
+        "The fast recipe against the best main row, and against the cheapest": [
             *(beats(half, best, attack) for attack in strong),
             *(beats(equal, best, attack, 1.5) for attack in strong),
-            beats(equal, best, "clean"),
+            *(beats(equal, other, "clean") for other in dict.fromkeys([best, "PGD-AT"])),
+            beats(equal, "PGD-AT", "apgd_t"),
         ],
     }
 

@@ -1,5 +1,6 @@
 """Writes docs/results.md and its figures from the summaries alone: python -m experiments.scaled.page"""
 
+import argparse
 import collections
 import dataclasses
 import math
@@ -13,7 +14,7 @@ import matplotlib
 from exgrad_jax.reporting import blocks, figures
 from exgrad_jax.reporting.runs import Finished
 from exgrad_jax.reporting.tables import spread
-from exgrad_jax.training.config import Config, flag
+from exgrad_jax.training.config import RECIPES, Config
 from exgrad_jax.training.console import COLUMNS
 from exgrad_jax.training.history import best_epoch
 from exgrad_jax.training.verdicts import HEADLINE
@@ -28,6 +29,21 @@ _FIGURES = {
 }
 
 
+def keep_to_scale(docs: Path, scale: Config) -> None:
+    """Notes the scale beside the summaries, so that those of two scales never share a page."""
+    given = rows.flags(scale, rows.SCALE)
+    if (noted := _noted_flags(docs)) and noted != given:
+        raise ValueError(f"{docs} holds the study at another scale, {noted}. Give this one its own --out.")
+    if docs != DOCS and not noted:
+        (docs / "results").mkdir(parents=True, exist_ok=True)
+        (docs / "results" / "flags.txt").write_text(given, "utf-8")
+
+
+def _noted_flags(docs: Path) -> str | None:
+    path = docs / "results" / "flags.txt"
+    return path.read_text("utf-8") if path.exists() else None
+
+
 def write(docs: Path) -> None:
     found = read(docs)
     runs = _by_label(found)
@@ -40,24 +56,30 @@ def write(docs: Path) -> None:
         with matplotlib.rc_context(figures.STYLE):
             for block in blocks.arrange(settings):
                 next(draw(block)).savefig(docs / "results" / f"{name}.png", dpi=90)
-    (docs / "results.md").write_text(text(found), "utf-8")
+    (docs / "results.md").write_text(text(found, _noted_flags(docs)), "utf-8")
 
 
 def read(docs: Path) -> list[Summary]:
     return [summaries.read(path) for path in sorted((docs / "results").glob("*.json"))]
 
 
-def text(found: list[Summary]) -> str:
+def text(found: list[Summary], flags: str | None = None) -> str:
+    """`flags` are those of another scale than that of the manual's own page."""
     runs = _by_label(found)
     if not runs:
         raise ValueError("No run of the study has finished, so there is no page to write.")
     example = next(
         iter(next((runs[label] for label in rows.MAIN if label in runs), next(iter(runs.values()))).values())
     )
+    both = [(s.right["apgd_t"], s.right["autoattack"]) for s in found if "autoattack" in s.right]
+    missed = [first[: len(whole)] & ~whole for first, whole in both]
     planned = [row for row in rows.rows(rows.SCALE) if not row.is_trial]
     return (
         jinja2.Template(Path(__file__).with_name("page.md").read_text("utf-8"), trim_blocks=True).render(
+            flags=flags,
             record=example.record,
+            attacked=sum(map(len, missed)),
+            missed=sum(int(images.sum()) for images in missed),
             hardware="; ".join(sorted({summary.hardware for summary in found})),
             finished=sum(map(len, runs.values())),
             unattacked=sum(
@@ -102,18 +124,17 @@ def _accuracy(runs: claims.Runs) -> Iterator[str]:
 
 
 def _trials(trials: list[Summary]) -> Iterator[str]:
+    scale = rows.SCALE
+    fast = Config.from_settings(dataclasses.replace(scale, **RECIPES["fast"]).settings())
     yield from timing.table(["flags"], ["work", "clean", "PGD-20", "margin attack"])
-    scale = {field.name: getattr(rows.SCALE, field.name) for field in dataclasses.fields(Config)}
-    shown = scale.keys() - {"data", "epsilon", "precision", "val_size", "test_size", "select"}
     scored = [(trial.history[(best_epoch(trial.history, "val-margin") or 0) - 1], trial) for trial in trials]
     for line, trial in sorted(scored, key=lambda pair: -pair[0]["val_margin"]):
-        changes = {
-            name: value for name in scale if name in shown and (value := getattr(trial.config, name)) != scale[name]
-        }
-        flags = " ".join(flag(name) + ("" if value is True else f"={value}") for name, value in changes.items())
+        flags = rows.trial_flags(trial.config, scale)
+        chosen = flags == rows.trial_flags(dataclasses.replace(fast, epochs=trial.config.epochs), scale)
         accuracies = (f"{line[f'val_{name}']:.2f}" for name in ("clean", "pgd", "margin"))
-        yield timing.row([f"`{flags}`", f"{trial.work / 1e6:.1f}", *accuracies])
+        yield timing.row([f"`{flags}`" + " (**fast**)" * chosen, f"{trial.work / 1e6:.1f}", *accuracies])
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     write(DOCS)

@@ -1,17 +1,21 @@
 """What the study trains, and how thoroughly it attacks each model."""
 
 import dataclasses
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 from exgrad_jax.training import cost
-from exgrad_jax.training.config import RECIPES, Config
+from exgrad_jax.training.config import INCIDENTAL, RECIPES, Config, flag
 
 # The preset's crop holds a network this small back in a run this short.
 SCALE = Config(data="cifar10", model="small-cnn", epochs=4, augment="flip")
 RADII = ("R = 0.8", "R = 1.0", "R = 1.2")
 MAIN = ("PGD-AT", "AWP", *RADII)
 FAST = {"fast, half the work": 0.5, "fast, equal work": 1.0}
+OWN_SETTINGS = (
+    *("seed", "recipe", "method", "radius", "beta_clean", "beta_adv", "beta_awp"),
+    *("match_norm", "response", "trades_lambda", "attack_statistics"),
+)
 THOROUGH = {"apgd_ce": 5000, "apgd_t": 10_000, "autoattack": 1000}
 # 1,000 images cannot resolve the 1.5 points that the fast recipe aims to gain on the best of the main rows.
 _DECIDING = THOROUGH | {"autoattack": 5000}
@@ -34,6 +38,25 @@ class Row(NamedTuple):
         return {name: count for name, count in wanted.items() if len(right.get(name, ())) < count}
 
 
+def flags(config: Config, base: Config, hidden: Iterable[str] = ()) -> str:
+    """Those that make `config` of `base`, less the ones that cannot change a result."""
+    names = (field.name for field in dataclasses.fields(Config) if field.name not in (*INCIDENTAL, *hidden))
+    changes = {name: value for name in names if (value := getattr(config, name)) != getattr(base, name)}
+    return " ".join(_written(name, value) for name, value in changes.items())
+
+
+def trial_flags(trial: Config, scale: Config) -> str:
+    """With the method and the epochs, even if they are the scale's."""
+    others = flags(trial, scale, ("method", "epochs", "seed", "epsilon", "precision", *_HELD_OUT))
+    return f"--method={trial.method} --epochs={trial.epochs} {others}"
+
+
+def _written(name: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join([flag(name), *map(str, value)])
+    return flag(name) + ("" if value is True else f"={value}")
+
+
 def rows(scale: Config) -> list[Row]:
     def row(label: str, seeds: tuple[int, ...] = (0,), attacks: Mapping[str, int] = {}, **settings: Any) -> Row:
         return Row(label, dataclasses.replace(scale, **settings), seeds, attacks)
@@ -44,8 +67,6 @@ def rows(scale: Config) -> list[Row]:
         return base._replace(config=dataclasses.replace(base.config, epochs=max(1, int(epochs))))
 
     three = (0, 1, 2)
-    # A trial is judged on held-out training images. The trainer must test something, so it gets ten images.
-    held_out: dict[str, Any] = {"val_size": 2000, "select": "val-margin", "test_size": 10}
     return [
         row("PGD-AT", three, THOROUGH, method="pgd-at"),
         row("AWP", three, THOROUGH, method="awp"),
@@ -62,10 +83,12 @@ def rows(scale: Config) -> list[Row]:
         *(row(f"norm-matched, {label}", radius=float(label.split()[-1]), match_norm=True) for label in RADII),
         row("adjoint", attacks=_STRONGEST, response="adjoint"),
         row("attack on batch statistics", three, _STRONGEST, attack_statistics="batch"),
-        *(costing(0.5, row("", **held_out | trial)) for trial in _TRIALS),
+        *(costing(0.5, row("", **_HELD_OUT | trial)) for trial in _TRIALS),
     ]
 
 
+# A trial is judged on held-out training images. The trainer must test something, so it gets ten images.
+_HELD_OUT: dict[str, Any] = {"val_size": 2000, "select": "val-margin", "test_size": 10}
 _COSINE: dict[str, Any] = {"schedule": "cosine", "warmup": 0.03}
 _ADJOINT = _COSINE | {"response": "adjoint", "attack_steps": 1}
 _TRIALS: list[dict[str, Any]] = [

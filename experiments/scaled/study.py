@@ -19,6 +19,8 @@ def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: i
     if len(grid.distinct(configs)) < len(configs):
         raise ValueError("These flags make two rows of the study the same run. Change only its scale.")
     work = tasks.plan(configs, out, ["pgd"], index)
+    if not listing:
+        page.keep_to_scale(docs, scale)
     failures = []
     for task in work:
         row, path = planned[task.index][1], docs / "results" / f"{task.run.path.name}.json"
@@ -26,7 +28,8 @@ def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: i
         lacking = {name: count for name, count in row.lacking(known or {}, task.test_images).items() if name in columns}
         if listing:
             state = task.state() if known is None else f"lacks {', '.join(lacking)}" if lacking else "summarised"
-            Screen().say(f"{task.index:3}  {row.label or 'trial'}, seed {task.config.seed}: {state}")
+            name = f"trial {rows.trial_flags(row.config, scale)}" if row.is_trial else row.label
+            Screen().say(f"{task.index:3}  {name}, seed {task.config.seed}: {state}")
         elif known is None or lacking:
             if failed := tasks.complete([task]):
                 failures += failed
@@ -36,7 +39,8 @@ def study(scale: Config, out: Path, docs: Path, columns: Sequence[str], index: i
             for name, count in (had | lacking).items():
                 evaluate(task.run, attacks=[name], test_size=count, data=task.config.data)
             summaries.summarise(task.run, row.label, timing.hardware()).write(path)
-    if not listing and index is None:
+    if not listing and any(summary.label for summary in page.read(docs)):
         page.write(docs)
+        Screen().say(f"The results so far are in {docs / 'results.md'}")
     if failures:
         raise ValueError("\n  ".join(["Some runs failed:", *failures]))

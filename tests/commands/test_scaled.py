@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from exgrad_jax import Config
+from experiments import paper
 from experiments.scaled import claims, page, rows, study, summaries
 from experiments.scaled.summaries import Summary
 from tests import toys
@@ -76,7 +77,7 @@ def test_a_run_whose_folder_is_gone_keeps_the_attacks_that_its_summary_had(tmp_p
     monkeypatch.setattr(study.tasks, "_release", lambda: None)
 
     def images_after(*columns):
-        study.study(scale, tmp_path / "runs", tmp_path, columns, None, False)
+        study.study(scale, tmp_path / "runs", tmp_path, columns, 0, False)
         return {name: len(page.read(tmp_path)[0].right[name]) for name in row.attacks}
 
     first = images_after("apgd_ce")
@@ -86,6 +87,20 @@ def test_a_run_whose_folder_is_gone_keeps_the_attacks_that_its_summary_had(tmp_p
     assert images_after("apgd_t") == row.attacks
     shutil.rmtree(tmp_path / "runs")
     assert images_after("apgd_ce", "apgd_t") == row.attacks and not (tmp_path / "runs").exists()
+
+
+def test_a_folder_keeps_to_one_scale(tmp_path):
+    page.keep_to_scale(tmp_path, dataclasses.replace(rows.SCALE, epochs=1, data="here"))
+    page.keep_to_scale(tmp_path, dataclasses.replace(rows.SCALE, epochs=1, data="there", workers=3))
+    with pytest.raises(ValueError, match="another scale, --epochs=1"):
+        page.keep_to_scale(tmp_path, dataclasses.replace(rows.SCALE, epochs=20))
+
+
+@pytest.mark.parametrize("word", ["--radius=0.9", "--method=awp", "--beta-adv=0", "--seed=1"])
+def test_a_flag_that_would_mislabel_rows_is_refused(tmp_path, monkeypatch, word):
+    monkeypatch.setattr(paper.shell, "set_up_process", lambda: None)
+    with pytest.raises(SystemExit, match=f"rows set {word.split('=')[0]} themselves"):
+        paper.main(["scaled", f"--cifar10={tmp_path}", f"--out={tmp_path}", word])
 
 
 def test_the_page_is_what_the_summaries_give():
