@@ -72,7 +72,7 @@ def text(found: list[Summary], flags: str | None = None) -> str:
         iter(next((runs[label] for label in rows.MAIN if label in runs), next(iter(runs.values()))).values())
     )
     both = [(s.right["apgd_t"], s.right["autoattack"]) for s in found if "autoattack" in s.right]
-    missed = [first[: len(whole)] & ~whole for first, whole in both]
+    missed = [first[: len(whole)] & ~whole[: len(first)] for first, whole in both]
     planned = [row for row in rows.rows(rows.SCALE) if not row.is_trial]
     return (
         jinja2.Template(Path(__file__).with_name("page.md").read_text("utf-8"), trim_blocks=True).render(
