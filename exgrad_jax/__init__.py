@@ -17,7 +17,7 @@ _HOMES = {
     "diagnostics": "method.state",
     "model_state": "method.state",
     "exgrad_transform": "method.transform",
-    "nnx_step": "nnx",
+    "nnx_step": "method.nnx",
     "Dataset": "data.dataset",
     "load_dataset": "data.sources",
     "Config": "training.config",
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
     from exgrad_jax.method.coefficients import solve_coefficients as solve_coefficients
     from exgrad_jax.method.losses import cross_entropy as cross_entropy
     from exgrad_jax.method.losses import kl_divergence as kl_divergence
+    from exgrad_jax.method.nnx import nnx_step as nnx_step
     from exgrad_jax.method.state import Diagnostics as Diagnostics
     from exgrad_jax.method.state import diagnostics as diagnostics
     from exgrad_jax.method.state import model_state as model_state
     from exgrad_jax.method.transform import exgrad_transform as exgrad_transform
-    from exgrad_jax.nnx import nnx_step as nnx_step
     from exgrad_jax.training.config import Config as Config
     from exgrad_jax.training.evaluation import evaluate as evaluate
     from exgrad_jax.training.loop import train as train

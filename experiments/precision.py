@@ -10,8 +10,8 @@ import numpy as np
 import tyro
 
 from exgrad_jax import Config, train
+from exgrad_jax.backend.compiler import tuned_jit
 from exgrad_jax.commands import shell
-from exgrad_jax.convolutions.kernels import tuned_jit
 from exgrad_jax.training.run import Run
 from exgrad_jax.training.scoring import as_floats
 from exgrad_jax.training.step import make_losses, training_attack

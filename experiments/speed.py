@@ -17,11 +17,12 @@ from typing import Any, Literal
 
 import jax
 
-from exgrad_jax.commands import allocator, shell
+from exgrad_jax.backend import allocator
+from exgrad_jax.backend.devices import Devices, memory_advice
+from exgrad_jax.commands import shell
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.models.network import is_built_in
 from exgrad_jax.training.config import Config, flag
-from exgrad_jax.training.devices import Devices, memory_advice
 from experiments import steps, timing
 
 Precision = Literal["bfloat16", "mixed", "float32"]

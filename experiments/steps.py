@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.convolutions.kernels import tuned_jit
+from exgrad_jax.backend.compiler import tuned_jit
 from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.training import cost
 from exgrad_jax.training.config import Config

@@ -18,7 +18,8 @@ import jax
 import numpy as np
 
 from exgrad_jax import Config, train
-from exgrad_jax.commands import allocator, shell
+from exgrad_jax.backend import allocator
+from exgrad_jax.commands import shell
 from exgrad_jax.training.checkpoints import Checkpoints
 from exgrad_jax.training.epochs import Epochs
 from experiments import steps, timing

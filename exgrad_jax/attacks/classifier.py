@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.convolutions.rewrite import with_fast_convolutions
+from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
 
 LogitsFn = Callable[[jax.Array], jax.Array]
 

@@ -12,8 +12,8 @@ from jax import lax
 
 from exgrad_jax.attacks.hoisting import hoisted
 from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Bounds, Norm, Threat, per_image, unit
-from exgrad_jax.convolutions.rewrite import with_fast_convolutions
-from exgrad_jax.programs import is_slow_in_cpu_loop
+from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
+from exgrad_jax.backend.programs import is_slow_in_cpu_loop
 
 Start = Literal["uniform", "gaussian", "none"]
 LossOfInputs = Callable[[jax.Array], jax.Array]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from exgrad_jax.commands import allocator
+from exgrad_jax.backend import allocator
 
 T = TypeVar("T")
 

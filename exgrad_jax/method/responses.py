@@ -14,9 +14,9 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr
 
 from exgrad_jax.attacks.classifier import margins
+from exgrad_jax.backend.programs import coarse_product, short_float
 from exgrad_jax.method.objective import Objective, class_numbers
 from exgrad_jax.method.trees import Tree, combine, widen
-from exgrad_jax.programs import coarse_product, short_float
 
 Response = Literal["auto", "probe", "adjoint"]
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax.attacks.pgd import PGD, LossOfInputs, check_images
+from exgrad_jax.backend.programs import short_float
 from exgrad_jax.method import faults, responses
 from exgrad_jax.method.awp import awp_perturbation
 from exgrad_jax.method.coefficients import Coefficients, first_order, make_domain, maximise
@@ -18,7 +19,6 @@ from exgrad_jax.method.objective import LossFn, Objective, Pass, class_numbers
 from exgrad_jax.method.replicas import Replicas
 from exgrad_jax.method.state import Diagnostics, ExGradState
 from exgrad_jax.method.trees import Tree, combine, inner, is_float, norm
-from exgrad_jax.programs import short_float
 
 Attack = Callable[[LossOfInputs, jax.Array, jax.Array], jax.Array]
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from exgrad_jax.convolutions.cpu import Window
-from exgrad_jax.convolutions.layer import convolve
+from exgrad_jax.backend.convolutions.cpu import Window
+from exgrad_jax.backend.convolutions.layer import convolve
 from exgrad_jax.models.batch_norm import BatchNorm
 
 Initializer = Callable[..., jax.Array]

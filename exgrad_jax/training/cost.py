@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.attacks.checks import TARGETS
+from exgrad_jax.backend.programs import product_flops
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.network import Network
-from exgrad_jax.programs import product_flops
 from exgrad_jax.training.config import Config
 
 _FEWEST_APGD_IMAGES = 10

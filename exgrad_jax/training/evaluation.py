@@ -8,9 +8,9 @@ import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.attacks.threat import Norm
+from exgrad_jax.backend.devices import Devices, memory_advice
 from exgrad_jax.data.dataset import Dataset
 from exgrad_jax.training.console import Screen
-from exgrad_jax.training.devices import Devices, memory_advice
 from exgrad_jax.training.evaluator import Evaluator
 from exgrad_jax.training.history import SELECTION
 from exgrad_jax.training.identity import Record

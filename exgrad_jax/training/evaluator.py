@@ -14,9 +14,9 @@ import numpy as np
 from exgrad_jax.attacks.attacker import Attacker, Finished, square_warning
 from exgrad_jax.attacks.classifier import DLR_CLASSES
 from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.training.console import COLUMNS, Screen
-from exgrad_jax.training.devices import Devices
 from exgrad_jax.training.identity import Record, short_hash
 from exgrad_jax.training.interrupts import Stopped, deferred_signals
 from exgrad_jax.training.run import Run, write_arrays

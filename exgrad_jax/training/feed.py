@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.augment import augment
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.data.extra import Extra
 from exgrad_jax.data.stream import stream_batches, stream_extra
 from exgrad_jax.training.config import Config
-from exgrad_jax.training.devices import Devices
 
 Batch = tuple[jax.Array, jax.Array]
 Batches = Iterator[Batch]

@@ -8,17 +8,17 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.backend.devices import Devices
+from exgrad_jax.backend.programs import equations
 from exgrad_jax.data.dataset import Dataset
 from exgrad_jax.data.extra import Extra, open_extra
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.architectures import make_plan
 from exgrad_jax.models.network import Network, is_built_in
-from exgrad_jax.programs import equations
 from exgrad_jax.training import identity
 from exgrad_jax.training.checkpoints import digest, named
 from exgrad_jax.training.config import Config
 from exgrad_jax.training.console import Screen
-from exgrad_jax.training.devices import Devices
 from exgrad_jax.training.run import FORMAT_VERSION, Run, check_folder
 from exgrad_jax.training.scoring import Scorer
 from exgrad_jax.training.step import training_attack

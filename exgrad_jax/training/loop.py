@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from exgrad_jax.convolutions.kernels import tuned_jit
+from exgrad_jax.backend.compiler import tuned_jit
+from exgrad_jax.backend.devices import idle_gpu, join_hosts, memory_advice
 from exgrad_jax.method.trees import Tree
 from exgrad_jax.models.network import Weights, is_built_in
 from exgrad_jax.training import cost
@@ -15,7 +16,6 @@ from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints, epoch_name
 from exgrad_jax.training.config import Config, flag
 from exgrad_jax.training.console import command, duration, threat_text
 from exgrad_jax.training.curves import draw_curves, rewrite_history
-from exgrad_jax.training.devices import idle_gpu, join_hosts, memory_advice
 from exgrad_jax.training.epochs import Epochs
 from exgrad_jax.training.evaluator import Evaluator
 from exgrad_jax.training.feed import device_augmentations, extra_places

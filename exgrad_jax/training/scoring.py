@@ -11,11 +11,11 @@ import numpy as np
 
 from exgrad_jax.attacks.classifier import margins
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.convolutions.kernels import tuned_jit
+from exgrad_jax.backend.compiler import tuned_jit
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.method.losses import cross_entropy
 from exgrad_jax.models.network import Network, Weights
-from exgrad_jax.training.devices import Devices
 
 LOSSES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "pgd": lambda logits, labels: len(labels) * cross_entropy(logits, labels),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax.attacks.pgd import PGD, LossOfInputs
-from exgrad_jax.convolutions.chunks import by_chunks, chunk_size
+from exgrad_jax.backend.convolutions.chunks import by_chunks, chunk_size
 from exgrad_jax.data.augment import augment, cutmix
 from exgrad_jax.method.losses import cross_entropy, kl_divergence
 from exgrad_jax.method.state import diagnostics, find_state, model_state

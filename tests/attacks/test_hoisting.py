@@ -4,7 +4,7 @@ import numpy as np
 
 from exgrad_jax import PGD
 from exgrad_jax.attacks.hoisting import hoisted
-from exgrad_jax.programs import equations
+from exgrad_jax.backend.programs import equations
 
 
 def test_only_what_depends_on_the_images_stays_in_the_loop():

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from exgrad_jax import PGD, evaluate, train
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.models.network import Network, Weights
-from exgrad_jax.training.devices import Devices
 from exgrad_jax.training.interrupts import Stopped
 from exgrad_jax.training.job import prepare
 from exgrad_jax.training.run import Run

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from exgrad_jax import Config, load_model, train
+from exgrad_jax.backend import devices
 from exgrad_jax.cli import main
 from exgrad_jax.data.dataset import Split
-from exgrad_jax.training import cost, devices, history
+from exgrad_jax.training import cost, history
 from exgrad_jax.training.feed import feed
 from exgrad_jax.training.job import prepare
 from exgrad_jax.training.loop import _introduce

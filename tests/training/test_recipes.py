@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from exgrad_jax import Config, load_model, train
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands import train as train_command
 from exgrad_jax.models.network import Weights
 from exgrad_jax.training import identity, loop
 from exgrad_jax.training import step as step_module
 from exgrad_jax.training.config import RECIPES
-from exgrad_jax.training.devices import Devices
 from exgrad_jax.training.feed import feed
 from exgrad_jax.training.job import prepare
 from exgrad_jax.training.run import Run

@@ -13,9 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from exgrad_jax.method.trees import Tree
-
 T = TypeVar("T")
+Tree = Any
 
 
 class Devices:

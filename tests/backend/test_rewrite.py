@@ -5,8 +5,8 @@ import pytest
 from flax import linen as nn
 
 from exgrad_jax import cross_entropy, diagnostics, exgrad_transform
-from exgrad_jax.convolutions.rewrite import with_fast_convolutions
-from exgrad_jax.programs import equations, is_slow_in_cpu_loop
+from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
+from exgrad_jax.backend.programs import equations, is_slow_in_cpu_loop
 from tests.toys import assert_close, batch
 
 X, Y = batch(count=4, side=15)

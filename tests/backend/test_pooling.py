@@ -5,8 +5,8 @@ import pytest
 from flax import linen as nn
 from jax import lax
 
-from exgrad_jax.convolutions.rewrite import with_fast_convolutions
-from exgrad_jax.programs import equations
+from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
+from exgrad_jax.backend.programs import equations
 
 
 def is_rewritten(function, images):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from exgrad_jax.convolutions import kernels
+from exgrad_jax.backend import compiler
 
 _CACHED_FLOATS = 2**20
 
@@ -18,7 +18,7 @@ def chunk_size(each: int, shared: int, images: int) -> int:
     # A loop over a split batch would gather it, and in a small one the loop's own copies cost more than it saves.
     if jax.device_count() > 1 or images * each <= 4 * _CACHED_FLOATS:
         return images
-    if kernels.YNN_USES_ONE_CORE and not kernels.for_eigen.value:  # it shares out only large products
+    if compiler.YNN_USES_ONE_CORE and not compiler.for_eigen.value:  # it shares out only large products
         return images
     least = max(_CACHED_FLOATS, 2 * shared) / each
     return min((size for size in range(1, images) if images % size == 0 and size >= least), default=images)

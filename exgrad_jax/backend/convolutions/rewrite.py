@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from exgrad_jax.convolutions import pooling
-from exgrad_jax.convolutions.cpu import Window
-from exgrad_jax.convolutions.layer import convolve
-from exgrad_jax.programs import CHANNELS_LAST
+from exgrad_jax.backend.convolutions import pooling
+from exgrad_jax.backend.convolutions.cpu import Window
+from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend.programs import CHANNELS_LAST
 
 T = TypeVar("T")
 

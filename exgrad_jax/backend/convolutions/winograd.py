@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
+from exgrad_jax.backend.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
 
 Padding = tuple[tuple[int, int], tuple[int, int]]  # (top, bottom), (left, right); a negative one crops
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from exgrad_jax.convolutions import cpu
-from exgrad_jax.convolutions.cpu import Window, direct
+from exgrad_jax.backend.convolutions import cpu
+from exgrad_jax.backend.convolutions.cpu import Window, direct
 
 
 def convolve(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:

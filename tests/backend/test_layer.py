@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.convolutions import chunks
-from exgrad_jax.convolutions.cpu import Window
-from exgrad_jax.convolutions.kernels import tuned_jit
-from exgrad_jax.convolutions.layer import convolve
-from exgrad_jax.programs import equations, is_slow_in_cpu_loop
+from exgrad_jax.backend.compiler import tuned_jit
+from exgrad_jax.backend.convolutions import chunks
+from exgrad_jax.backend.convolutions.cpu import Window
+from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend.programs import equations, is_slow_in_cpu_loop
 
 ONE = ((1, 1), (1, 1))
 

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from exgrad_jax.convolutions import kernels, winograd
-from exgrad_jax.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
-from exgrad_jax.convolutions.winograd import Padding, pad
+from exgrad_jax.backend import compiler
+from exgrad_jax.backend.convolutions import winograd
+from exgrad_jax.backend.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
+from exgrad_jax.backend.convolutions.winograd import Padding, pad
 
 _THIN = 4  # channels, as in a network's first layer
 
@@ -40,7 +41,7 @@ def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = 
         return winograd.convolve(images, kernel, window.padding, winograd.EXACT if exact else winograd.FAST)
     # Eigen's own convolution is slow on thin layers. YNNPACK's is good on all, if it may use every core.
     thin = kernel.shape[2] <= _THIN
-    if _patches_win(kernel, window) and (thin if kernels.for_eigen.value else kernels.YNN_USES_ONE_CORE and not thin):
+    if _patches_win(kernel, window) and (thin if compiler.for_eigen.value else compiler.YNN_USES_ONE_CORE and not thin):
 
         def some(images: jax.Array) -> jax.Array:
             patches = _patches(images, kernel, window)

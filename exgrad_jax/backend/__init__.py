@@ -1,0 +1,1 @@
+"""All that is about hardware: devices and hosts, compiler options, and the CPU's convolutions."""
