@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
+from exgrad_jax.backend import with_fast_convolutions
 from exgrad_jax.method.replicas import Replicas
 from exgrad_jax.method.trees import Tree
 

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from exgrad_jax.backend.convolutions.cpu import Window
-from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend import Window, convolve
 from exgrad_jax.models.batch_norm import BatchNorm
 
 Initializer = Callable[..., jax.Array]

@@ -1,0 +1,64 @@
+"""Compiled loops, such as an attack's, in the form that is fastest on the hardware."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from exgrad_jax.backend.programs import is_slow_in_cpu_loop
+
+State = TypeVar("State")
+
+
+def repeat(step: Callable[[State], State], state: State, times: int) -> State:
+    """Applies `step` to a pytree `times` times: in a `lax.scan`, or unrolled where a CPU would run that slowly."""
+    traced_once = jax.jit(lambda state: step(state))
+
+    def looped(state: State) -> State:
+        return lax.scan(lambda state, _: (traced_once(state), None), state, length=times)[0]
+
+    def unrolled(state: State) -> State:
+        for _ in range(times):
+            state = traced_once(state)
+        return state
+
+    if is_slow_in_cpu_loop(jax.make_jaxpr(traced_once)(state).jaxpr):
+        return lax.platform_dependent(state, cpu=unrolled, default=looped)
+    return looped(state)
+
+
+def hoisted(function: Callable[[jax.Array], jax.Array], example: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """`function` for arrays like `example`, with all that does not depend on its argument computed now.
+
+    That takes work such as casts of the weights out of a loop. XLA leaves most of it in a GPU's loop, where it is a
+    third of the kernels.
+    """
+    program = jax.make_jaxpr(function)(example)
+    jaxpr = program.jaxpr
+    known: set[Any] = set(jaxpr.constvars)
+    now: list[core.JaxprEqn] = []
+    later: list[core.JaxprEqn] = []
+    for equation in jaxpr.eqns:
+        ready = known.issuperset(_variables(equation.invars)) and not equation.effects and not _inflates(equation)
+        (now if ready else later).append(equation)
+        known.update(equation.outvars if ready else ())
+
+    used = _variables([*(value for equation in later for value in equation.invars), *jaxpr.outvars])
+    carried = [variable for variable in dict.fromkeys(used) if variable in known]
+    first = jaxpr.replace(eqns=now, outvars=carried, debug_info=jaxpr.debug_info.with_unknown_names())
+    values = jax.core.eval_jaxpr(first, program.consts, example)
+    return lambda x: jax.core.eval_jaxpr(jaxpr.replace(constvars=carried, eqns=later), values, x)[0]
+
+
+def _variables(values: Any) -> list[Any]:
+    return [value for value in values if not isinstance(value, core.Literal)]
+
+
+def _inflates(equation: Any) -> bool:
+    """A broadcast is free where it is used, but would have to be stored outside."""
+    name = equation.primitive.name
+    return name == "iota" or (
+        name == "broadcast_in_dim" and equation.outvars[0].aval.size > equation.invars[0].aval.size
+    )

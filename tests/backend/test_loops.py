@@ -1,0 +1,38 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from exgrad_jax import PGD
+from exgrad_jax.backend import hoisted, repeat
+from exgrad_jax.backend.programs import equations
+
+
+def test_only_what_depends_on_the_images_stays_in_the_loop():
+    def attack(weights, images):
+        return PGD(start="none")(lambda x: jnp.sum(jnp.sin(x) * jnp.tanh(weights)), images, jax.random.key(0))
+
+    program = jax.make_jaxpr(attack)(jnp.ones(3), jnp.zeros((2, 3)))
+    (loop,) = (equation for equation in equations(program.jaxpr) if equation.primitive.name == "scan")
+    inside = {equation.primitive.name for equation in equations(loop.params["jaxpr"].jaxpr)}
+    assert "cos" in inside and "tanh" not in inside
+
+
+def test_a_result_that_ignores_the_images_and_a_side_effect_are_kept():
+    calls, weights = [], jnp.arange(3.0)
+
+    def function(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return jnp.exp(weights)
+
+    rest = hoisted(function, jnp.zeros(3))
+    for _ in range(2):
+        np.testing.assert_allclose(rest(jnp.ones(3)), np.exp([0, 1, 2]), rtol=1e-6)
+    jax.effects_barrier()
+    assert len(calls) == 2
+
+
+def test_repeat_takes_any_pytree():
+    def step(pair):
+        return {"a": pair["b"], "b": pair["a"] + pair["b"]}
+
+    assert repeat(step, {"a": jnp.int32(0), "b": jnp.int32(1)}, 10) == {"a": 55, "b": 89}
