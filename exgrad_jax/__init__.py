@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 # Each name loads on first use: the library needs no Flax or Orbax, and `exgrad --help` need not wait for them.
 _HOMES = {
@@ -18,12 +18,14 @@ _HOMES = {
     "model_state": "method.state",
     "exgrad_transform": "method.transform",
     "nnx_step": "method.nnx",
+    "NO_GRADS": "method.no_grads",
     "Dataset": "data.dataset",
     "load_dataset": "data.sources",
-    "Config": "training.config",
-    "train": "training.loop",
-    "load_model": "training.trained",
-    "evaluate": "training.evaluation",
+    "Method": "method.definition",
+    "Config": "runs.config",
+    "train": "training.train",
+    "load_model": "evaluation.trained",
+    "evaluate": "evaluation.evaluate",
 }
 __all__ = list(_HOMES)
 
@@ -32,19 +34,21 @@ if TYPE_CHECKING:
     from exgrad_jax.attacks.pgd import PGD as PGD
     from exgrad_jax.data.dataset import Dataset as Dataset
     from exgrad_jax.data.sources import load_dataset as load_dataset
+    from exgrad_jax.evaluation.evaluate import evaluate as evaluate
+    from exgrad_jax.evaluation.trained import load_model as load_model
     from exgrad_jax.method.awp import awp_perturbation as awp_perturbation
     from exgrad_jax.method.coefficients import solve_coefficients as solve_coefficients
+    from exgrad_jax.method.definition import Method as Method
     from exgrad_jax.method.losses import cross_entropy as cross_entropy
     from exgrad_jax.method.losses import kl_divergence as kl_divergence
     from exgrad_jax.method.nnx import nnx_step as nnx_step
+    from exgrad_jax.method.no_grads import NO_GRADS as NO_GRADS
     from exgrad_jax.method.state import Diagnostics as Diagnostics
     from exgrad_jax.method.state import diagnostics as diagnostics
     from exgrad_jax.method.state import model_state as model_state
     from exgrad_jax.method.transform import exgrad_transform as exgrad_transform
-    from exgrad_jax.training.config import Config as Config
-    from exgrad_jax.training.evaluation import evaluate as evaluate
-    from exgrad_jax.training.loop import train as train
-    from exgrad_jax.training.trained import load_model as load_model
+    from exgrad_jax.runs.config import Config as Config
+    from exgrad_jax.training.train import train as train
 
 
 def __getattr__(name: str) -> Any:

@@ -16,13 +16,12 @@ import torch
 import tyro
 
 from exgrad_jax import autoattack, load_model
-from exgrad_jax.attacks.attacker import ATTACKS
-from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Norm
+from exgrad_jax.attacks.catalog import AUTOATTACK
+from exgrad_jax.attacks.threat import default_epsilon
 from exgrad_jax.commands import export, shell
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.scoring import as_floats
-from exgrad_jax.training.trained import count_tested, open_dataset
-from experiments import timing
+from exgrad_jax.evaluation.images import open_test_set
+from exgrad_jax.runs.folder import Run
+from experiments.benchmarking import timing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Flags:
     """A run of a built-in model."""
     test_size: int = 500
     norms: tuple[Literal["linf", "l2"], ...] = ("linf", "l2")
-    attacks: tuple[Literal["whole", "apgd-ce", "apgd-t", "fab-t", "square"], ...] = ("whole", *ATTACKS)  # type: ignore
+    attacks: tuple[Literal["whole", "apgd-ce", "apgd-t", "fab-t", "square"], ...] = ("whole", *AUTOATTACK)  # type: ignore
     peer_batch_size: int = 250
     """pyautoattack's own default."""
 
@@ -45,7 +44,7 @@ def exported(run: Run) -> torch.nn.Module:
 
 
 def peer_verdicts(
-    model: torch.nn.Module, images: Any, labels: Any, epsilon: float, norm: Norm, attacks: Any, batch_size: int = 250
+    model: torch.nn.Module, images: Any, labels: Any, epsilon: float, norm: str, attacks: Any, batch_size: int = 250
 ) -> np.ndarray:
     """Which NHWC images pyautoattack finds robust."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -61,19 +60,19 @@ def peer_verdicts(
 def main() -> None:
     flags = shell.parse(Flags, None, None)
     run = Run(flags.run)
-    dataset = open_dataset(run.config())
-    test = dataset.test.take(np.arange(count_tested(flags.test_size, dataset)))
-    images, ours, theirs = as_floats(test.images(np.arange(len(test)))), load_model(run), exported(run)
-    print(f"{timing.hardware()}, torch {torch.__version__}; {len(test)} images")
+    test = open_test_set(run.record())
+    sample = test.sample(flags.test_size)
+    images, labels, ours, theirs = test[sample], test.split.labels[sample], load_model(run), exported(run)
+    print(f"{timing.hardware()}, torch {torch.__version__}; {len(sample)} images")
     for norm in flags.norms:
         alone: list[Any] = []
         for name in flags.attacks:
-            attacks, epsilon = ATTACKS if name == "whole" else (name,), DEFAULT_EPSILON[norm]
+            attacks, epsilon = AUTOATTACK if name == "whole" else (name,), default_epsilon(norm)
             jax.clear_caches()
             start = time.perf_counter()
-            robust = autoattack(ours, images, test.labels, epsilon=epsilon, norm=norm, attacks=attacks).robust
+            robust = autoattack(ours, images, labels, epsilon=epsilon, norm=norm, attacks=attacks).robust
             middle = time.perf_counter()
-            peer = peer_verdicts(theirs, images, test.labels, epsilon, norm, attacks, flags.peer_batch_size)
+            peer = peer_verdicts(theirs, images, labels, epsilon, norm, attacks, flags.peer_batch_size)
             own_seconds, peer_seconds = middle - start, time.perf_counter() - middle
             print(
                 f"{norm:5}{name:8} ours {robust.mean():.1%} in {own_seconds:.0f} s, pyautoattack {peer.mean():.1%} in "
@@ -81,7 +80,7 @@ def main() -> None:
                 flush=True,
             )
             alone += [] if name == "whole" else [(robust, peer)]
-        if len(alone) == len(ATTACKS):
+        if len(alone) == len(AUTOATTACK):
             robust, peer = np.all(alone, 0)
             print(f"{norm:5}worst of the four: ours {robust.mean():.1%}, pyautoattack {peer.mean():.1%}", flush=True)
 

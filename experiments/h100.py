@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 from exgrad_jax.models.network import make_network
-from exgrad_jax.training.config import Config
-from exgrad_jax.training.step import make_state, make_step
-from experiments import timing
+from exgrad_jax.runs.config import Config
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.step import TrainStep
+from experiments.benchmarking import timing
 
 _H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
@@ -51,10 +52,11 @@ def traffic(program: str, name: str = "ENTRY") -> tuple[int, int]:
 
 def measure(config: Config, device: jax.Device) -> list[str]:
     network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
-    state = jax.eval_shape(lambda w: make_state(config, 100, w, w.params, jnp.int32(0)), jax.eval_shape(network.init))
+    trainer = TrainStep(assemble(config), network, 100, ("crop", "flip"))
+    state = jax.eval_shape(lambda: trainer.init(network.init()))
     batch = jax.ShapeDtypeStruct((128, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((128,), jnp.int32)
     sharding = jax.sharding.SingleDeviceSharding(device)
-    step = jax.jit(make_step(config, network, 100, ("crop", "flip")), in_shardings=sharding, donate_argnums=0)
+    step = jax.jit(trainer.step, in_shardings=sharding, donate_argnums=0)
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
         compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})  # type: ignore[dict-item]
     memory, (kernels, moved) = compiled.memory_analysis(), traffic(compiled.as_text() or "")

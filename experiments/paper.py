@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 import tyro
 
 from exgrad_jax.commands import grid, report, shell, sweep
-from exgrad_jax.training.config import Config, flag
-from exgrad_jax.training.verdicts import read_attacks
+from exgrad_jax.runs.config import Config, flag
+from exgrad_jax.runs.results import read_attacks
 from experiments import cifar10, cifar100, imagenet100
 
 Block = Literal["cifar10", "cifar10-wide", "cifar100", "imagenet100"]
@@ -67,16 +67,16 @@ def main(arguments: list[str]) -> None:
 
 
 def scaled(flags: Flags, axes: grid.Axes) -> None:
-    shell.set_up_process()
     from experiments.scaled import page, rows, study
 
-    if taken := [name for name in axes if name in rows.OWN_SETTINGS]:
+    if taken := [name for name in (*axes, *(flags.file or ())) if name in rows.OWN_SETTINGS]:
         raise ValueError(f"The study's rows set {flag(taken[0])} themselves. Change only its scale, such as --epochs.")
-    scale, *others = grid.combinations(dataclasses.replace(rows.SCALE, data=flags.cifar10), axes)
+    scale, *others = grid.combinations(dataclasses.replace(rows.SCALE, data=flags.cifar10), axes, flags.file)
+    grid.check_all_used(axes, [scale])
     if others:
         raise ValueError("The study has one scale. Give each flag one value.")
     # Another scale must not replace the results in docs/.
-    docs = flags.out / "reports" / "scaled" if axes else page.DOCS
+    docs = flags.out / "reports" / "scaled" if axes or flags.file else page.DOCS
     study.study(scale, flags.out, docs, read_attacks(flags.attacks), flags.index, flags.list)
 
 
@@ -87,11 +87,12 @@ def configs(flags: Flags, axes: grid.Axes) -> list[Config]:
     if "data" in axes and len(set(kept) & set(blocks)) > 1:
         raise ValueError("--data would replace every block's data. Give --cifar10, --cifar100 or --imagenet instead.")
     wanted = [config for block in blocks if block in kept for config in _rows(flags, axes, block, blocks[block])]
+    grid.check_all_used(axes, wanted)
     if "test_curves" in axes:
         return wanted
     # Test curves are part of a run's identity, so Figure 2's runs record them whichever target trains them.
     curved = set(map(grid.run_key, _rows(flags, axes, "cifar10", TARGETS["figure2"]["cifar10"])))
-    return [dataclasses.replace(config, test_curves=grid.run_key(config) in curved) for config in wanted]
+    return [config.updated(test_curves=grid.run_key(config) in curved) for config in wanted]
 
 
 def _rows(flags: Flags, axes: grid.Axes, block: Block, rows: list[Row]) -> list[Config]:
@@ -104,7 +105,7 @@ def _rows(flags: Flags, axes: grid.Axes, block: Block, rows: list[Row]) -> list[
     if block != "imagenet100" and "data" not in axes:
         axes = {name: values for name, values in axes.items() if name not in _OF_FOLDERS}
     axes = {"seed": (0, 1, 2)} | axes
-    return [config for row in rows for config in grid.combinations(preset, axes, {"method": "exgrad"} | row)]
+    return grid.combinations(preset, axes, flags.file, [{"method": "exgrad"} | row for row in rows])
 
 
 if __name__ == "__main__":

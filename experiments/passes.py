@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
-from exgrad_jax import Config, cross_entropy, exgrad_transform
+from exgrad_jax import NO_GRADS, Config, cross_entropy, exgrad_transform
 from exgrad_jax.commands import shell
-from experiments import steps, timing
+from experiments.benchmarking import steps, timing
 
 Jobs = dict[str, Callable[[], Any]]
 
@@ -108,7 +108,7 @@ def user_jobs(model: nn.Module, pixels: jax.Array, labels: jax.Array) -> Jobs:
     @jax.jit
     def step(params: Any, state: Any, inputs: jax.Array, labels: jax.Array) -> Any:
         losses = {"loss_fn": loss_in_mode(True), "attack_loss_fn": loss_in_mode(False)}
-        updates, state = tx.update(None, state, params, inputs=inputs, labels=labels, **losses)
+        updates, state = tx.update(NO_GRADS, state, params, inputs=inputs, labels=labels, **losses)
         return optax.apply_updates(params, updates), state
 
     params, state, forward = variables["params"], tx.init(variables["params"]), jax.jit(model.apply)

@@ -10,13 +10,14 @@ import numpy as np
 import tyro
 
 from exgrad_jax import Config, train
-from exgrad_jax.backend.compiler import tuned_jit
+from exgrad_jax.backend import tuned_jit
 from exgrad_jax.commands import shell
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.scoring import as_floats
-from exgrad_jax.training.step import make_losses, training_attack
-from exgrad_jax.training.trained import count_tested, open_dataset, open_trained
-from experiments import timing
+from exgrad_jax.evaluation.images import open_test_set
+from exgrad_jax.evaluation.trained import open_trained
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.training.adversary import Adversary
+from exgrad_jax.training.components import assemble
+from experiments.benchmarking import timing
 
 _BETAS = ("beta_clean", "beta_adv", "beta_awp")
 
@@ -40,7 +41,7 @@ def coefficients(config: Config, flags: Flags) -> Iterator[str]:
         means = {}
         for precision in ("float32", "mixed", "bfloat16"):
             settings = short | {"learning_rate": rate, "precision": precision, "out": flags.out / f"{precision}-{rate}"}
-            history = train(dataclasses.replace(config, **settings)).metrics()  # type: ignore[arg-type]
+            history = train(config.updated(**settings, kappa=None)).metrics()
             means[precision] = np.array([[line[name] for name in _BETAS] for line in history[1:]])
         for precision, beta in means.items():
             gap = "" if precision == "float32" else f"{np.abs(beta - means['float32']).max():.3f}"
@@ -49,24 +50,21 @@ def coefficients(config: Config, flags: Flags) -> Iterator[str]:
 
 def attacks(run: Run, flags: Flags) -> Iterator[str]:
     """The training attack, from the same starts. The verdicts are taken at the highest precision."""
-    trained, dataset = open_trained(run), open_dataset(run.config())
+    trained, test = open_trained(run), open_test_set(run.record())
 
     def survives(config: Config, images: jax.Array, labels: jax.Array, key: jax.Array) -> jax.Array:
-        loss = make_losses(config, trained.network, trained.weights, images, key)["attack_loss_fn"]
-        found = training_attack(config)(lambda x: loss(*trained.weights, x, labels)[0], images, key)
+        found = Adversary(assemble(config), trained.network, trained.weights, key)(images, labels, key)
         with jax.default_matmul_precision("highest"):
             return trained.network.apply(trained.weights, found)[0].argmax(1) == labels
 
-    count, right = count_tested(flags.test_size, dataset), []
+    sample, right = test.sample(flags.test_size), []
     for precision in ("float32", "mixed"):
-        attack = tuned_jit(functools.partial(survives, dataclasses.replace(run.config(), precision=precision)))  # type: ignore[arg-type]
-        batches = (dataset.test.take(part) for part in np.split(np.arange(count), range(100, count, 100)))
-        verdicts = (
-            attack(as_floats(b.images(np.arange(len(b)))), b.labels, jax.random.key(n)) for n, b in enumerate(batches)
-        )
+        attack = tuned_jit(functools.partial(survives, run.config().updated(precision=precision)))
+        batches = enumerate(np.split(sample, range(100, len(sample), 100)))
+        verdicts = (attack(test[batch], test.split.labels[batch], jax.random.key(n)) for n, batch in batches)
         right.append(np.concatenate(list(verdicts)))
     yield (
-        f"Of {count:,} test images, {right[0].mean():.2%} withstand the training attack in float32 and "
+        f"Of {len(sample):,} test images, {right[0].mean():.2%} withstand the training attack in float32 and "
         f"{right[1].mean():.2%} in bfloat16; {np.sum(right[0] != right[1])} verdicts differ."
     )
 

@@ -20,10 +20,10 @@ import jax
 from exgrad_jax.backend import allocator
 from exgrad_jax.backend.devices import Devices, memory_advice
 from exgrad_jax.commands import shell
+from exgrad_jax.imports import is_built_in
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.models.network import is_built_in
-from exgrad_jax.training.config import Config, flag
-from experiments import steps, timing
+from exgrad_jax.runs.config import Config, flag
+from experiments.benchmarking import steps, timing
 
 Precision = Literal["bfloat16", "mixed", "float32"]
 
@@ -133,7 +133,7 @@ class Race:
 
     def _config(self, method: str, precision: Precision) -> Config:
         name, adjoint, _ = method.partition("-adjoint")
-        settings: Any = {"method": name, "response": "adjoint" if adjoint else "auto", "precision": precision}
+        settings: Any = {"method": name, "response": "adjoint" if adjoint else None, "precision": precision}
         return Config(model=self.flags.model, batch_size=self.flags.batch_size, **settings)
 
     def _ask(self, *call: Any) -> Any:
@@ -141,7 +141,7 @@ class Race:
 
 
 def _in_peer(name: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module("experiments.peer_process"), name)(*arguments)
+    return getattr(importlib.import_module("experiments.benchmarking.peer_process"), name)(*arguments)
 
 
 def _ratio(above: list[float] | None, below: list[float] | None) -> str:

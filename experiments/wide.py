@@ -20,9 +20,9 @@ import numpy as np
 from exgrad_jax import Config, train
 from exgrad_jax.backend import allocator
 from exgrad_jax.commands import shell
-from exgrad_jax.training.checkpoints import Checkpoints
-from exgrad_jax.training.epochs import Epochs
-from experiments import steps, timing
+from exgrad_jax.runs.checkpoints import Checkpoints
+from exgrad_jax.training.loop import Loop
+from experiments.benchmarking import steps, timing
 
 # The settings that differ from the small CNN's ExGrad step, with the classes and the images' side.
 CASES: list[tuple[dict[str, Any], int, int]] = [
@@ -41,8 +41,8 @@ _UNTIL_FIRST_STEP = """
 import os, sys
 from exgrad_jax.commands import shell, train
 shell.set_up_process()
-from exgrad_jax.training.epochs import Epochs
-Epochs._read = lambda *_: os._exit(0)
+from exgrad_jax.training.loop import Loop
+Loop._read = lambda *_: os._exit(0)
 train.main(sys.argv[1:])
 """
 
@@ -78,7 +78,7 @@ def time_steps(cases: tuple[int, ...], rounds: int) -> Iterator[str]:
 def time_epoch(folder: Path) -> Iterator[str]:
     """The parts of the second epoch. The checkpoint counts in full, although it is written in the background."""
     spans: dict[str, list[tuple[float, float]]] = {"steps": [], "validation": [], "checkpoint": []}
-    count, build = 100, Epochs.__init__
+    count, run = 100, Loop.run
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -91,11 +91,13 @@ def time_epoch(folder: Path) -> Iterator[str]:
 
         return call
 
+    def run_timed(loop: Loop, on_epoch: None) -> None:
+        loop.step = timed("steps", loop.step)
+        run(loop)
+
     with (
-        mock.patch.object(
-            Epochs, "__init__", lambda self, job, step, *rest: build(self, job, timed("steps", step), *rest)
-        ),
-        mock.patch.object(Epochs, "_score", timed("validation", Epochs._score)),
+        mock.patch.object(Loop, "run", run_timed),
+        mock.patch.object(Loop, "_score", timed("validation", Loop._score)),
         mock.patch.object(Checkpoints, "_write", timed("checkpoint", Checkpoints._write)),
         contextlib.redirect_stdout(None),
         contextlib.suppress(KeyboardInterrupt),

@@ -53,16 +53,21 @@ def flat(weights):
     return np.concatenate([np.ravel(weights[name]) for name in sorted(weights)])
 
 
-def step(weights, clean, adversarial, labels, *, fixed, radius=1.0, trades=None, match_norm=False, rate=0.1):
+def step(weights, clean, adversarial, labels, *, fixed, radius=1.0, trades=None, mart=None, match_norm=False):
     """beta, the combined gradient, p_clean and the norm ratio."""
     rows = np.arange(len(labels))
 
     def loss(w, images):
         log_p = special.log_softmax(forward(w, images), 1)
-        if trades is None:
+        if trades is None and mart is None:
             return -log_p[rows, labels].mean()
         log_clean = special.log_softmax(forward(w, clean), 1)
-        return -log_clean[rows, labels].mean() + trades * (np.exp(log_clean) * (log_clean - log_p)).sum(1).mean()
+        divergence = (np.exp(log_clean) * (log_clean - log_p)).sum(1)
+        if trades:
+            return np.mean(-log_clean[rows, labels] + trades * divergence)
+        rival = np.array([np.delete(p, y).max() for p, y in zip(np.exp(log_p), labels, strict=True)])
+        boosted = -log_p[rows, labels] - np.log(1 - rival)  # equations 8 and 11 of Wang et al., 2020
+        return np.mean(boosted + mart * divergence * (1 - np.exp(log_clean[rows, labels])))
 
     def margin(w):
         logits = forward(w, adversarial)
@@ -75,7 +80,7 @@ def step(weights, clean, adversarial, labels, *, fixed, radius=1.0, trades=None,
     }
     candidates = [g_clean, g_adv, gradient(lambda w: loss(w, adversarial), moved)]
     scale = forward(weights, adversarial).std(1, ddof=1) + 1e-6
-    probed = [margin({name: w - 0.1 * rate * g[name] for name, w in weights.items()}) for g in candidates]
+    probed = [margin({name: w - 0.01 * g[name] for name, w in weights.items()}) for g in candidates]
     beta = best_coefficients(((np.array(probed) - margin(weights)) / scale).T, margin(weights) / scale, radius, fixed)
     g_clean, g_adv, g_awp = map(flat, candidates)
     update = beta @ np.array([g_clean, g_adv, g_awp])

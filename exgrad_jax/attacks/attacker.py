@@ -1,154 +1,205 @@
-"""The four attacks of AutoAttack on one model and data set, image by image, for callers that keep their own records."""
+"""Any evaluation attack on one model and data set, image by image, for callers that keep their own records."""
 
+import collections
 import dataclasses
-import math
-import numbers
-import os
+import zlib
 from collections.abc import Iterator
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exgrad_jax.attacks import checks
-from exgrad_jax.attacks.apgd import APGD
-from exgrad_jax.attacks.checks import square_warning
-from exgrad_jax.attacks.classifier import Classifier, LogitsFn, Loss
-from exgrad_jax.attacks.fab import FAB
-from exgrad_jax.attacks.pool import Finished, Pool
-from exgrad_jax.attacks.square import Square
+from exgrad_jax import backend
+from exgrad_jax.attacks import catalog, checks
+from exgrad_jax.attacks.base import EvaluationAttack
+from exgrad_jax.attacks.classifier import CompiledModel, LogitsFn, batches
+from exgrad_jax.attacks.scheduler import Example, Finished, Scheduler
 from exgrad_jax.attacks.threat import Threat
 
-__all__ = ["ATTACKS", "Attacker", "Finished", "check_attack", "square_warning"]
 
-ATTACKS = ("apgd-ce", "apgd-t", "fab-t", "square")
-MOST_LANES = 8  # Each holds a batch in memory, and they take turns at the interpreter.
+class LazyImages(Protocol):
+    """Images that are read on demand. An array of n indices gives float32 `[n, height, width, channels]` in [0, 1]."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> Any: ...
 
 
 class Attacker:
-    """Checks its input, classifies the clean images, and then runs any attack on any of them.
+    """Runs any attack on any of the images. It reads, checks and classifies an image only when that is asked for.
 
     Random draws come from (seed, attack, target rank, image index). So a verdict does not depend on the batch size, on
     the other images asked for or on interruptions, and the verdicts of separate calls can be combined.
 
+    Args:
+        batch_size: images under attack at once; None picks it for the device and the image size.
+        count: how many images will be attacked, if not all. It only serves to choose the batch size.
+
     Attributes:
-        correct: `[N]`, whether each clean image is classified correctly at the highest precision.
         classes: the number of logits.
     """
 
     def __init__(
         self,
         logits_fn: LogitsFn,
-        images: ArrayLike,
+        images: ArrayLike | LazyImages,
         labels: ArrayLike,
         threat: Threat,
         *,
         batch_size: int | None = None,
         seed: int = 0,
+        count: int | None = None,
     ) -> None:
-        self.images, labels = checks.checked_data(images, labels)
-        shape = self.images.shape[1:]
+        is_lazy = hasattr(images, "shape") and not hasattr(images, "__array__")
+        self.images = cast(LazyImages, images if is_lazy else np.asarray(images))
+        labels = np.asarray(labels)
+        checks.check_shapes(tuple(self.images.shape), labels)
+        total, shape = len(labels), tuple(self.images.shape[1:])
         if tuple(threat.bounds) != (0, 1):
             raise ValueError(f"bounds={threat.bounds}, but AutoAttack works in (0, 1). Rescale inside logits_fn.")
         threat.check_shape(shape)
-        # Plain floats, since a threat is a key to compiled programs.
-        self.threat = threat = dataclasses.replace(threat, epsilon=float(threat.epsilon), bounds=(0.0, 1.0))
-        lanes, size = _divide_work(batch_size, len(self.images), shape)
 
-        self._classifier = Classifier(logits_fn, jax.ShapeDtypeStruct((size, *shape), np.float32))
-        self.classes = self._classifier.classes
-        logits = self._classifier.logits(self.images)
-        checks.check_logits(logits, labels)
+        # Plain floats, because compiled programs are looked up by their threat.
+        self.threat = dataclasses.replace(threat, epsilon=float(threat.epsilon), bounds=(0.0, 1.0))
+        self._key = jax.random.key(seed, impl="threefry2x32")
+        count = total if count is None else min(max(count, 1), total)
+        self._threads, size = backend.attack_batches(batch_size, count, shape)
+        self._model = CompiledModel(logits_fn, jax.ShapeDtypeStruct((size, *shape), np.float32))
+        self.classes = self._model.classes
+        checks.check_labels(labels, self.classes)
         self.labels = labels.astype(np.int32)
-        self.correct = logits.argmax(axis=1) == self.labels
-        self._model_warnings = checks.model_warnings(self._classifier, self.images[:size], logits[:size])
 
-        targets, untargeted = _ranked_targets(logits, self.labels), self.labels[:, None]
-        searches = (APGD(threat, Loss.CROSS_ENTROPY), APGD(threat, Loss.DLR), FAB(threat), Square(threat))
-        aims = (untargeted, targets, targets, untargeted)
-        keys = jax.random.split(jax.random.key(seed, impl="threefry2x32"), len(ATTACKS))
-        self._pools = {
-            name: Pool(search, self._classifier, self.images, self.labels, aim, key, self.confirm, lanes)
-            for name, search, aim, key in zip(ATTACKS, searches, aims, keys, strict=True)
-        }
+        # All that is kept of an image once it has been classified.
+        self._classified, self._correct = np.zeros(total, bool), np.zeros(total, bool)
+        self._margins = np.zeros(total, np.float32)
+        self._targets = np.zeros((total, min(checks.TARGETS, self.classes - 1)), np.int32)
+        # The images where a gradient was zero, for each attack, and where one was not finite.
+        self._zero_gradient: dict[str, set[int]] = collections.defaultdict(set)
+        self._non_finite_gradient: set[int] = set()
+
+        first_batch = self.read(np.arange(size))
+        self._classify_batch(np.arange(size), first_batch)
+        self._model_warnings = checks.model_warnings(self._model, first_batch)
 
     @property
     def warnings(self) -> list[str]:
-        """Doubts about the model, and about the gradients that the attacks have met so far."""
-        repaired = set().union(*(pool.repaired for pool in self._pools.values()))
-        return self._model_warnings + checks.gradient_warnings(len(self._pools["apgd-t"].flat), len(repaired))
+        """Doubts about the model, and about the gradients met so far. Those of one kind differ only in their digits."""
+        zero, non_finite = len(self._zero_gradient["apgd-t"]), len(self._non_finite_gradient)
+        return self._model_warnings + checks.gradient_warnings(zero, non_finite)
+
+    @property
+    def correct(self) -> np.ndarray:
+        """`is_correct` for all the images."""
+        return self.is_correct(np.arange(len(self.labels)))
+
+    def is_correct(self, indices: ArrayLike) -> np.ndarray:
+        """Whether each of these clean images is classified correctly. A tie goes to the lower class."""
+        indices = self._checked_indices(indices)
+        self.classify(indices)
+        return self._correct[indices]
+
+    def classify(self, indices: ArrayLike) -> np.ndarray:
+        """The margins of these clean images: the label's logit minus the largest other, at the highest precision."""
+        indices = self._checked_indices(indices)
+        for batch in batches(np.unique(indices[~self._classified[indices]]), self._model.batch_size):
+            self._classify_batch(batch, self.read(batch))
+        return self._margins[indices]
+
+    def read(self, indices: ArrayLike) -> np.ndarray:
+        """These clean images, as checked float32."""
+        indices = self._checked_indices(indices)
+        images = np.asarray(self.images[indices], np.float32)
+        checks.check_pixels(images, (len(indices), *self.images.shape[1:]))
+        return images
 
     def run(self, attack: str, indices: ArrayLike) -> Iterator[Finished]:
-        """Runs one of `ATTACKS`, and yields each of `indices` once, as soon as its verdict is final.
+        """Runs one of `catalog.ATTACKS`, and yields each of `indices` once, as soon as its verdict is final.
 
         An image that is already misclassified is broken as it is, with no attack.
         """
-        check_attack(attack)
         indices = self._checked_indices(indices)
         if len(np.unique(indices)) < len(indices):
             raise ValueError(f"indices={indices} names an image twice. Pass np.unique(indices).")
+        return self._run(attack, catalog.find(attack).load()(self.threat), indices)
 
-        def finished() -> Iterator[Finished]:
-            if len(wrong := indices[~self.correct[indices]]):
-                yield Finished(wrong, np.ones(len(wrong), bool), self.images[wrong])
-            yield from self._pools[attack].run(indices[self.correct[indices]])
-
-        return finished()
-
-    def confirm(self, indices: ArrayLike, candidates: ArrayLike) -> np.ndarray:
+    def confirm(self, indices: ArrayLike, candidates: ArrayLike, clean: ArrayLike | None = None) -> np.ndarray:
         """Whether each candidate is in [0, 1], in the ball of its image, and misclassified at the highest precision.
 
-        It shares no arithmetic with the attacks. Non-finite logits, at either precision, count as a misclassification.
+        Non-finite logits, at either precision, count as a misclassification. A caller who has the images of `indices`
+        can pass them as `clean`, so that they are not read again.
         """
         indices, candidates = self._checked_indices(indices), np.asarray(candidates, np.float32)
-        clean = self.images[indices]
-        if candidates.shape != clean.shape:
-            raise ValueError(f"candidates has shape {candidates.shape}, but must be {clean.shape}: one for each index.")
-        axes = (1, 2, 3)
-        delta = candidates.astype(np.float64) - clean
-        distance = abs(delta).max(axes) if self.threat.norm == "linf" else np.sqrt(np.square(delta).sum(axes))
-        valid = ((candidates >= 0) & (candidates <= 1)).all(axes) & (
-            distance <= self.threat.epsilon * (1 + 1e-5) + 1e-6
-        )
+        shape = (len(indices), *self.images.shape[1:])
+        if candidates.shape != shape or (clean is not None and np.shape(clean) != shape):
+            raise ValueError(
+                f"candidates, and clean if it is given, must have shape {shape}: one image for each index."
+            )
 
-        wrong = np.zeros(len(indices), bool)
-        if valid.any():
-            logits = self._classifier.logits(candidates[valid])
-            wrong[valid] = (logits.argmax(axis=1) != self.labels[indices[valid]]) | ~np.isfinite(logits).all(axis=1)
-        if (doubtful := valid & ~wrong).any():
-            wrong[doubtful] = ~np.isfinite(self._classifier.logits(candidates[doubtful], exact=False)).all(axis=1)
-        return wrong
+        confirmed, given = np.zeros(len(indices), bool), None if clean is None else np.asarray(clean, np.float32)
+        for places in batches(np.arange(len(indices)), self._model.batch_size):
+            images = self.read(indices[places]) if given is None else given[places]
+            confirmed[places] = self._confirm_batch(images, candidates[places], self.labels[indices[places]])
+        return confirmed
+
+    def _run(self, name: str, attack: EvaluationAttack, indices: np.ndarray) -> Iterator[Finished]:
+        gradient_faults = self._zero_gradient[name], self._non_finite_gradient
+        scheduler = Scheduler(attack, self._model, self._key_of(name), self.confirm, self._threads, *gradient_faults)
+        for group in batches(indices, scheduler.capacity):
+            images = self.read(group)
+            if not self._classified[group].all():
+                self._classify_batch(group, images)
+            correct, labels = self._correct[group], self.labels[group]
+            if not correct.all():
+                yield Finished(group[~correct], np.ones(np.sum(~correct), bool), images[~correct])
+            targets = self._targets[group] if attack.targeted else labels[:, None]
+            # Each image is copied, or one robust image would keep its whole group in memory.
+            examples = [
+                Example(int(group[i]), images[i].copy(), labels[i], targets[i]) for i in np.flatnonzero(correct)
+            ]
+            yield from scheduler.add(examples)
+        yield from scheduler.finish()
+
+    def _key_of(self, name: str) -> jax.Array:
+        """An attack's random key, which does not depend on what else is in the catalog."""
+        if name in catalog.AUTOATTACK:
+            return jax.random.split(self._key, len(catalog.AUTOATTACK))[catalog.AUTOATTACK.index(name)]
+        return jax.random.fold_in(self._key, zlib.crc32(name.encode()))
+
+    def _classify_batch(self, indices: np.ndarray, images: np.ndarray) -> None:
+        new = ~self._classified[indices]
+        indices, logits = indices[new], self._model.logits(images[new])
+        checks.check_logits(logits, indices)
+        rows, labels = np.arange(len(indices)), self.labels[indices]
+        targets = _likeliest_wrong_classes(logits, labels, self._targets.shape[1])
+        self._targets[indices] = targets
+        self._margins[indices] = logits[rows, labels] - logits[rows, targets[:, 0]]
+        self._correct[indices] = logits.argmax(axis=1) == labels
+        self._classified[indices] = True
+
+    def _confirm_batch(self, images: np.ndarray, candidates: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        in_range = ((candidates >= 0) & (candidates <= 1)).all(axis=(1, 2, 3))
+        valid = in_range & (self.threat.distance(images, candidates) <= self.threat.tolerated_distance)
+        candidates = np.where(valid[:, None, None, None], candidates, images)  # A NaN must not reach other rows.
+        logits = self._model.logits(candidates)
+        misclassified = (logits.argmax(axis=1) != labels) | ~np.isfinite(logits).all(axis=1)
+        if np.any(valid & ~misclassified):
+            misclassified |= ~np.isfinite(self._model.logits(candidates, exact=False)).all(axis=1)
+        return valid & misclassified
 
     def _checked_indices(self, indices: ArrayLike) -> np.ndarray:
-        indices, count = np.asarray(indices), len(self.images)
+        indices, count = np.asarray(indices), len(self.labels)
         whole = np.issubdtype(indices.dtype, np.integer) or not indices.size
         if indices.ndim != 1 or not whole or np.any((indices < 0) | (indices >= count)):
             raise ValueError(f"indices={indices} must list integers in 0..{count - 1}. For a mask, use np.flatnonzero.")
         return indices.astype(int)
 
 
-def check_attack(attack: str) -> None:
-    """Refuses a name that is not in `ATTACKS`."""
-    if attack not in ATTACKS:
-        raise ValueError(f"attack={attack!r} is not part of AutoAttack. Choose from {', '.join(ATTACKS)}.")
-
-
-def _divide_work(batch_size: int | None, count: int, image_shape: tuple[int, ...]) -> tuple[int, int]:
-    """How many batches run side by side, and their size. Together they hold `batch_size` images at most."""
-    if batch_size is not None and (not isinstance(batch_size, numbers.Integral) or batch_size < 1):
-        raise ValueError(f"batch_size={batch_size!r} must be a whole number, 1 or more. None picks one for the device.")
-    # A core is fastest while its batch fits the cache; an accelerator needs enough work to hide each launch.
-    on_cpu = jax.default_backend() == "cpu"
-    pixels, least, most = (2**15, 2, 64) if on_cpu else (2**18, 32, 1024)
-    ideal = min(max(pixels // math.prod(image_shape[:2]), least), most)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    lanes = min(cores, MOST_LANES) if on_cpu else 1
-    total = min(int(batch_size or lanes * ideal), count)
-    lanes = min(lanes, max(total // ideal, 1))
-    return lanes, total // lanes
-
-
-def _ranked_targets(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """`[N, up to 9]`: the classes other than the label, likeliest first."""
-    order = np.argsort(-logits, axis=1, kind="stable")
-    return order[order != labels[:, None]].reshape(len(labels), -1)[:, : checks.TARGETS].astype(np.int32)
+def _likeliest_wrong_classes(logits: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """`[batch, count]`, likeliest first. With many classes, repeated `argmax` is much faster than sorting."""
+    rows, remaining, classes = np.arange(len(labels)), logits.copy(), [labels]
+    for _ in range(count):
+        remaining[rows, classes[-1]] = -np.inf
+        classes.append(remaining.argmax(axis=1))
+    return np.stack(classes[1:], axis=1)

@@ -7,9 +7,15 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exgrad_jax.attacks.attacker import ATTACKS, Attacker, check_attack, square_warning
-from exgrad_jax.attacks.classifier import DLR_CLASSES, LogitsFn
+from exgrad_jax.attacks import catalog
+from exgrad_jax.attacks.attacker import Attacker, LazyImages
+from exgrad_jax.attacks.checks import square_warning
+from exgrad_jax.attacks.classifier import LogitsFn, batches
+from exgrad_jax.attacks.losses import DLR_CLASSES
 from exgrad_jax.attacks.threat import Norm, Threat
+from exgrad_jax.attacks.verdicts import BROKEN, Verdicts
+
+_IMAGES_PER_READ = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,14 +36,14 @@ class AutoAttackResult:
 
 def autoattack(
     logits_fn: LogitsFn,
-    images: ArrayLike,
+    images: ArrayLike | LazyImages,
     labels: ArrayLike,
     *,
     epsilon: float,
     norm: Norm = "linf",
     batch_size: int | None = None,
     seed: int = 0,
-    attacks: Iterable[str] = ATTACKS,
+    attacks: Iterable[str] = catalog.AUTOATTACK,
 ) -> AutoAttackResult:
     """Finds which images a model classifies correctly under APGD-CE, APGD-T, FAB-T and Square.
 
@@ -54,13 +60,10 @@ def autoattack(
         seed: of the random starts and of Square.
         attacks: those to run, always in the standard order.
     """
-    chosen = [attacks] if isinstance(attacks, str) else list(attacks)
-    if not chosen:
-        raise ValueError(f"attacks={attacks!r} names no attack. Choose from {', '.join(ATTACKS)}.")
-    for attack in chosen:
-        check_attack(attack)
-    stages = [attack for attack in ATTACKS if attack in chosen]
-    attacker = Attacker(logits_fn, images, labels, Threat(epsilon, norm), batch_size=batch_size, seed=seed)
+    threat = Threat(epsilon, norm)
+    stages = _checked_stages(attacks, threat)
+    attacker = Attacker(logits_fn, images, labels, threat, batch_size=batch_size, seed=seed)
+    correct = attacker.correct  # This checks every image.
     issued: list[str] = []
 
     def warn(messages: Iterable[str | None]) -> None:
@@ -69,17 +72,33 @@ def autoattack(
                 issued.append(message)
                 warnings.warn(message, stacklevel=3)
 
-    warn(attacker.warnings)  # Those about the model should not have to wait for hours of attacks.
-    robust, adversarial = attacker.correct.copy(), attacker.images.copy()
-    accuracy, broken_by = {"clean": float(robust.mean())}, {}
-    for attack in stages:
-        survivors = np.flatnonzero(robust)
-        for indices, broken, found in attacker.run(attack, survivors):
-            robust[indices], adversarial[indices] = ~broken, found
-        accuracy[attack], broken_by[attack] = float(robust.mean()), len(survivors) - int(robust.sum())
+    warn(attacker.warnings)  # Warnings about the model should not wait for hours of attacks.
+    everything, verdicts = np.arange(len(correct)), Verdicts(len(correct))
+    verdicts.record("clean", everything, ~correct)
+    adversarial = np.empty(attacker.images.shape, np.float32)
+    for indices in batches(everything, _IMAGES_PER_READ):
+        adversarial[indices] = attacker.read(indices)
+    for attack, remaining in verdicts.pending(["autoattack"], everything, stages):
+        for indices, broken, found in attacker.run(attack, remaining):
+            verdicts.record(attack, indices, broken)
+            adversarial[indices] = found
     warn(attacker.warnings)
-    if len(stages) > 1:
-        warn([square_warning(broken_by.get("square", 0), len(robust))])
+    if "square" in stages[1:]:
+        warn([square_warning(int(np.sum(verdicts.table["square"] == BROKEN)), len(correct))])
 
-    standard = len(stages) == len(ATTACKS) and attacker.classes >= DLR_CLASSES
-    return AutoAttackResult(attacker.correct, robust, adversarial, accuracy, standard, issued)
+    robust, accuracy = correct, {}
+    for name in ("clean", *stages):
+        robust = robust & (verdicts.table[name] != BROKEN)
+        accuracy[name] = float(robust.mean())
+    standard = stages == catalog.AUTOATTACK and attacker.classes >= DLR_CLASSES
+    return AutoAttackResult(correct, robust, adversarial, accuracy, standard, issued)
+
+
+def _checked_stages(attacks: Iterable[str], threat: Threat) -> tuple[str, ...]:
+    """The `attacks` in the order in which they run."""
+    chosen = [attacks] if isinstance(attacks, str) else list(attacks)
+    if not chosen:
+        raise ValueError(f"attacks={attacks!r} names no attack. Choose from {', '.join(catalog.ATTACKS)}.")
+    for name in chosen:
+        catalog.find(name).load()(threat)  # An attack refuses a norm that it does not support.
+    return tuple(name for name in catalog.ATTACKS if name in chosen)

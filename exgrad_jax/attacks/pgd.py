@@ -1,7 +1,6 @@
 """Projected gradient descent (Madry et al., 2018): x <- project(x + step_size * direction(grad loss(x)))."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -10,10 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from exgrad_jax.attacks.hoisting import hoisted
-from exgrad_jax.attacks.threat import DEFAULT_EPSILON, Bounds, Norm, Threat, per_image, unit
-from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
-from exgrad_jax.backend.programs import is_slow_in_cpu_loop
+from exgrad_jax import backend
+from exgrad_jax.attacks.threat import Bounds, Norm, Threat, default_epsilon
 
 Start = Literal["uniform", "gaussian", "none"]
 LossOfInputs = Callable[[jax.Array], jax.Array]
@@ -47,67 +44,54 @@ class PGD:
         threat = self.threat
         if self.start not in get_args(Start):
             raise ValueError(f"start={self.start!r} must be one of {get_args(Start)}.")
-        if not hasattr(self.steps, "__index__") or self.steps < 0:
-            raise ValueError(f"steps={self.steps!r} must be a whole number, zero or more.")
+        check_steps(self.steps)
         if self.step_size is not None and not isinstance(self.step_size, jax.core.Tracer):
             if not 0 < self.step_size < math.inf:
                 raise ValueError(f"step_size={self.step_size} must be positive, or None for the default.")
-            if self.norm == "linf" and self.step_size >= threat.bounds[1] - threat.bounds[0]:
-                raise ValueError(
-                    f"step_size={self.step_size:g} spans the whole pixel range. Did you mean {self.step_size:g}/255?"
-                )
+            threat.check_size("step_size", self.step_size)
 
     @property
     def threat(self) -> Threat:
-        epsilon = DEFAULT_EPSILON.get(self.norm, 0.0) if self.epsilon is None else self.epsilon
+        epsilon = default_epsilon(self.norm) if self.epsilon is None else self.epsilon
         return Threat(epsilon, self.norm, self.bounds)
 
     def __call__(self, loss_of_inputs: LossOfInputs, inputs: jax.Array, key: jax.Array) -> jax.Array:
-        """Raises the scalar `loss_of_inputs` around `inputs`, which are `[batch, ...]`."""
+        """Maximises the scalar `loss_of_inputs` around `inputs`, which are `[batch, ...]`."""
         inputs = jnp.asarray(inputs)
         check_images(inputs)
         self.threat.check_shape(inputs.shape[1:])
-        return self.climb(loss_of_inputs, inputs, self.first_point(inputs, key))
+        return self.iterate(loss_of_inputs, inputs, self.first_point(inputs, key))
 
     def first_point(self, inputs: jax.Array, key: jax.Array) -> jax.Array:
         """The random start."""
-        threat, dtype = self.threat, jnp.promote_types(inputs.dtype, jnp.float32)
         if self.start == "none":
             return inputs
+        inputs = inputs.astype(jnp.promote_types(inputs.dtype, jnp.float32))
         if self.start == "gaussian":
-            noise = _GAUSSIAN_DEVIATION * jax.random.normal(key, inputs.shape, dtype)
-        elif self.norm == "linf":
-            noise = threat.epsilon * jax.random.uniform(key, inputs.shape, dtype, -1, 1)
-        else:
-            way_key, length_key = jax.random.split(key)
-            length = jax.random.uniform(length_key, inputs.shape[:1], dtype) ** (1 / math.prod(inputs.shape[1:]))
-            noise = threat.epsilon * per_image(length, inputs) * unit(jax.random.normal(way_key, inputs.shape, dtype))
-        return threat.project(inputs + noise, inputs)
+            noise = _GAUSSIAN_DEVIATION * jax.random.normal(key, inputs.shape, inputs.dtype)
+            return self.threat.project(inputs + noise, inputs)
+        return self.threat.sample_inside(key, inputs)
 
     @jax.named_scope("pgd")  # for profiles
-    def climb(self, loss_of_inputs: LossOfInputs, inputs: jax.Array, first_point: jax.Array) -> jax.Array:
+    def iterate(self, loss_of_inputs: LossOfInputs, inputs: jax.Array, first_point: jax.Array) -> jax.Array:
         """The gradient steps from a given start."""
         threat = self.threat
         default_size = threat.epsilon * max(0.25, 1.25 / max(self.steps, 1))
         size = default_size if self.step_size is None else self.step_size
 
         inputs, point = lax.stop_gradient((inputs, first_point))
-        gradient = hoisted(jax.grad(with_fast_convolutions(loss_of_inputs)), point)
+        gradient = backend.hoisted(jax.grad(backend.with_fast_convolutions(loss_of_inputs)), point)
 
-        # Jitted so that it is traced once, however often it is laid out.
-        @jax.jit
         def step(point: jax.Array) -> jax.Array:
             return threat.project(point + size * threat.direction(gradient(point)), inputs).astype(point.dtype)
 
-        def looped(point: jax.Array) -> jax.Array:
-            return lax.scan(lambda x, _: (step(x), None), point, length=self.steps)[0]
+        return lax.stop_gradient(backend.repeat(step, point, self.steps))
 
-        def unrolled(point: jax.Array) -> jax.Array:
-            return functools.reduce(lambda x, _: step(x), range(self.steps), point)
 
-        if is_slow_in_cpu_loop(jax.make_jaxpr(step)(point).jaxpr):
-            return lax.stop_gradient(lax.platform_dependent(point, cpu=unrolled, default=looped))
-        return lax.stop_gradient(looped(point))
+def check_steps(steps: int) -> None:
+    """Refuses a number of steps that is negative or not an integer."""
+    if not hasattr(steps, "__index__") or steps < 0:
+        raise ValueError(f"steps={steps!r} must be a whole number, zero or more.")
 
 
 def check_images(inputs: jax.Array) -> None:

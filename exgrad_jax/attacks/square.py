@@ -4,17 +4,17 @@ The schedule is AutoAttack's: not rescaled to the budget. Windows are drawn for 
 shares them across a batch, and they are masks, because scatters are slow on CPU.
 """
 
-import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.attacks.classifier import Reading
-from exgrad_jax.attacks.search import Job, Search, choose
-from exgrad_jax.attacks.threat import Norm, unit
+from exgrad_jax.attacks.base import Batch, EvaluationAttack, choose
+from exgrad_jax.attacks.classifier import ModelOutput
+from exgrad_jax.attacks.threat import unit
 
 PROPOSALS = 5000
 FIRST_SHARE = 0.8  # of the image that a window covers
@@ -27,80 +27,89 @@ class State(NamedTuple):
     margin: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Square(Search):
-    """One run of 5000 proposals, each kept if it lowers the margin."""
+class Square(EvaluationAttack):
+    """5000 proposals, each kept if it lowers the margin."""
 
+    losses = (None,)
     passes = PROPOSALS + 1
-    stride = 41
+    check_every = 41
 
-    @property
-    def losses(self) -> tuple[None]:
-        return (None,)
+    def supports(self, norm: str) -> bool:
+        return norm in VARIANTS
 
-    def start(self, job: Job) -> State:
-        _, height, width, channels = job.image.shape
-        if self.threat.norm == "linf":
-            delta = _signs(_draw(job, PROPOSALS, 1, width, channels))
-        else:
-            side = max(height // 5, 1)
-            rows, columns, margin = height // side, max(width // side, 1), max((height - 5 * side) // 2, 0)
-            draws = _draw(job, PROPOSALS, rows, 1, columns, 1, 1 + channels)
-            tile = jnp.asarray(pattern(side), draws.dtype).reshape(1, 1, side, 1, side, 1)
-            tiles = jnp.where(draws[..., :1] < 0.5, tile, tile.swapaxes(2, 4)) * _signs(draws[..., 1:])
-            tiles = tiles.reshape(-1, rows * side, columns * side, channels)
-            delta = unit(jnp.pad(tiles, ((0, 0), (margin, height), (margin, width), (0, 0)))[:, :height, :width])
-        point = jnp.clip(job.image + self.threat.epsilon * delta, 0, 1)
+    def start(self, batch: Batch) -> State:
+        delta = VARIANTS[self.threat.norm].start(batch)
+        point = jnp.clip(batch.image + self.threat.epsilon * delta, 0, 1)
         return State(point, point, jnp.full(len(point), jnp.inf, point.dtype))
 
-    def update(self, job: Job, state: State, reading: Reading, count: jax.Array) -> State:
-        best, margin = choose(reading.margin < state.margin, (state.point, reading.margin), (state.best, state.margin))
+    def update(self, batch: Batch, state: State, output: ModelOutput, count: jax.Array) -> State:
+        best, margin = choose(output.margin < state.margin, (state.point, output.margin), (state.best, state.margin))
         phase = jnp.sum(count[:, None] > np.array([HALVINGS]), axis=1)
-        propose = self._propose_linf if self.threat.norm == "linf" else self._propose_l2
-        return State(propose(job, best, phase, _draw(job, count, 5 + best.shape[3])), best, margin)
-
-    def _propose_linf(self, job: Job, best: jax.Array, phase: jax.Array, draws: jax.Array) -> jax.Array:
-        """Sends a window to a corner of the ball, with one sign a channel."""
-        _, window = self._window(best, phase, draws[:, :2])
-        step = self.threat.epsilon * _by_channel(_signs(draws[:, 5:]), best)
-        return jnp.where(window, jnp.clip(_lines(job.image) + step, 0, 1), _lines(best)).reshape(best.shape)
-
-    def _propose_l2(self, job: Job, best: jax.Array, phase: jax.Array, draws: jax.Array) -> jax.Array:
-        """Empties one window into another, which also takes what is left of the budget, in the shape of `pattern`."""
-        batch, height, width, channels = best.shape
-
-        def energy(lines: jax.Array) -> jax.Array:
-            return jnp.sum(lines**2, axis=1).reshape(batch, width, channels).sum(axis=1)
-
-        def scaled(lines: jax.Array, norm: jax.Array | float) -> jax.Array:
-            return lines * _by_channel(norm / (jnp.sqrt(energy(lines)) + 1e-12), best)
-
-        corner, filled = self._window(best, phase, draws[:, :2])
-        _, emptied = self._window(best, phase, draws[:, 2:4])
-        delta = _lines(best - job.image)
-        spare = jnp.maximum(self.threat.epsilon**2 - energy(delta).sum(axis=1, keepdims=True), 0)
-        budget = jnp.sqrt(spare / channels + energy(jnp.where(filled | emptied, delta, 0)))
-        shape = _place_pattern(best, phase, draws[:, 4] < 0.5, corner) * _by_channel(_signs(draws[:, 5:]), best)
-        patch = scaled(shape + scaled(jnp.where(filled, delta, 0), 1.0), budget)
-        delta = jnp.where(filled, patch, jnp.where(emptied, 0, delta))
-        return jnp.clip(job.image + self.threat.epsilon * unit(delta).reshape(best.shape), 0, 1)
-
-    def _window(self, images: jax.Array, phase: jax.Array, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A window's top left corner, and its mask on `_lines`. Like the authors', it stops short of the far edges."""
-        _, height, width, channels = images.shape
-        side = jnp.array(window_sides(height, width, self.threat.norm))[phase, None]
-        corner = ((np.array([[height, width]]) - side) * draws).astype(int)
-        rows = jnp.arange(height)[None] - corner[:, :1]
-        columns = jnp.arange(width * channels)[None] - corner[:, 1:] * channels
-        return corner, ((rows >= 0) & (rows < side))[:, :, None] & ((columns >= 0) & (columns < side * channels))[
-            :, None
-        ]
+        draws = _draw(batch, count, 5 + best.shape[3])  # two corners, whether to transpose, and each channel's sign
+        proposal = VARIANTS[self.threat.norm].propose(batch.image, best, self.threat.epsilon, phase, draws)
+        return State(proposal, best, margin)
 
 
-def window_sides(height: int, width: int, norm: Norm) -> list[int]:
-    """The side of the window in each phase of the schedule."""
+def _start_linf(batch: Batch) -> jax.Array:
+    """Vertical stripes."""
+    return _signs(_draw(batch, PROPOSALS, 1, *batch.image.shape[2:]))
+
+
+def _propose_linf(images: jax.Array, best: jax.Array, epsilon: float, phase: jax.Array, draws: jax.Array) -> jax.Array:
+    """Sets a window to a corner of the ball, with one sign for each channel."""
+    _, window = _window(best, window_sides(best.shape[1], best.shape[2]), phase, draws[:, :2])
+    step = epsilon * _by_channel(_signs(draws[:, 5:]), best)
+    return jnp.where(window, jnp.clip(_lines(images) + step, 0, 1), _lines(best)).reshape(best.shape)
+
+
+def _start_l2(batch: Batch) -> jax.Array:
+    """A grid of tiles, each holding `pattern`."""
+    _, height, width, channels = batch.image.shape
+    side = max(height // 5, 1)
+    rows, columns, border = height // side, max(width // side, 1), max((height - 5 * side) // 2, 0)
+    draws = _draw(batch, PROPOSALS, rows, 1, columns, 1, 1 + channels)
+    tile = jnp.asarray(pattern(side), draws.dtype).reshape(1, 1, side, 1, side, 1)
+    tiles = jnp.where(draws[..., :1] < 0.5, tile, tile.swapaxes(2, 4)) * _signs(draws[..., 1:])
+    tiles = tiles.reshape(-1, rows * side, columns * side, channels)
+    return unit(jnp.pad(tiles, ((0, 0), (border, height), (border, width), (0, 0)))[:, :height, :width])
+
+
+def _propose_l2(images: jax.Array, best: jax.Array, epsilon: float, phase: jax.Array, draws: jax.Array) -> jax.Array:
+    """Moves the perturbation of one window, and any unused budget, into another window in the shape of `pattern`."""
+    count, height, width, channels = best.shape
+    sides = window_sides(height, width, odd=True)
+
+    def energy(lines: jax.Array) -> jax.Array:
+        return jnp.sum(lines**2, axis=1).reshape(count, width, channels).sum(axis=1)
+
+    def scaled(lines: jax.Array, norm: jax.Array | float) -> jax.Array:
+        return lines * _by_channel(norm / (jnp.sqrt(energy(lines)) + 1e-12), best)
+
+    corner, filled = _window(best, sides, phase, draws[:, :2])
+    _, emptied = _window(best, sides, phase, draws[:, 2:4])
+    delta = _lines(best - images)
+    spare = jnp.maximum(epsilon**2 - energy(delta).sum(axis=1, keepdims=True), 0)
+    budget = jnp.sqrt(spare / channels + energy(jnp.where(filled | emptied, delta, 0)))
+    shape = _place_pattern(best, sides, phase, draws[:, 4] < 0.5, corner) * _by_channel(_signs(draws[:, 5:]), best)
+    patch = scaled(shape + scaled(jnp.where(filled, delta, 0), 1.0), budget)
+    delta = jnp.where(filled, patch, jnp.where(emptied, 0, delta))
+    return jnp.clip(images + epsilon * unit(delta).reshape(best.shape), 0, 1)
+
+
+class Variant(NamedTuple):
+    """Square in one norm: its first perturbation, of norm 1, and its proposals."""
+
+    start: Callable[[Batch], jax.Array]
+    propose: Callable[..., jax.Array]
+
+
+VARIANTS = {"linf": Variant(_start_linf, _propose_linf), "l2": Variant(_start_l2, _propose_l2)}
+
+
+def window_sides(height: int, width: int, odd: bool = False) -> list[int]:
+    """The side of the window in each phase of the schedule. `odd` raises each to an odd number, 3 or more."""
     sides = [round(math.sqrt(FIRST_SHARE / 2**phase * height * width)) for phase in range(len(HALVINGS) + 1)]
-    return [min(max(side, 1) if norm == "linf" else max(side, 3) | 1, height, width) for side in sides]
+    return [min(max(side, 3) | 1 if odd else max(side, 1), height, width) for side in sides]
 
 
 def pattern(side: int) -> np.ndarray:
@@ -115,10 +124,22 @@ def pattern(side: int) -> np.ndarray:
     return both / np.linalg.norm(both)
 
 
-def _place_pattern(images: jax.Array, phase: jax.Array, transposed: jax.Array, corner: jax.Array) -> jax.Array:
-    """Each row's pattern at its `corner`, as `_lines`: a view of a canvas of twice the size that holds it."""
+def _window(images: jax.Array, sides: list[int], phase: jax.Array, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A window's top left corner, and its mask on `_lines`. Like the authors', it stops short of the far edges."""
     _, height, width, channels = images.shape
-    sides = window_sides(height, width, "l2")
+    side = jnp.array(sides)[phase, None]
+    corner = ((np.array([[height, width]]) - side) * draws).astype(int)
+    rows = jnp.arange(height)[None] - corner[:, :1]
+    columns = jnp.arange(width * channels)[None] - corner[:, 1:] * channels
+    in_rows, in_columns = (rows >= 0) & (rows < side), (columns >= 0) & (columns < side * channels)
+    return corner, in_rows[:, :, None] & in_columns[:, None]
+
+
+def _place_pattern(
+    images: jax.Array, sides: list[int], phase: jax.Array, transposed: jax.Array, corner: jax.Array
+) -> jax.Array:
+    """Each row's pattern at its `corner`, as `_lines`. It is cut out of a canvas of twice the image's size."""
+    _, height, width, channels = images.shape
     canvases = np.zeros((len(sides), 2, 2 * height, 2 * width), images.dtype)
     for canvas, side in zip(canvases, sides, strict=True):
         canvas[:, height : height + side, width : width + side] = pattern(side), pattern(side).T
@@ -140,10 +161,10 @@ def _by_channel(values: jax.Array, images: jax.Array) -> jax.Array:
     return jnp.tile(values, (1, images.shape[2]))[:, None]
 
 
-def _draw(job: Job, number: jax.Array | int, *shape: int) -> jax.Array:
+def _draw(batch: Batch, number: jax.Array | int, *shape: int) -> jax.Array:
     """The uniform numbers `[batch, *shape]` of proposal `number`. The start takes those after the last proposal."""
-    keys = jax.vmap(jax.random.fold_in)(job.key, jnp.broadcast_to(number, job.key.shape))
-    draws = jax.vmap(lambda key: jax.random.uniform(key, (math.prod(shape),), job.image.dtype))(keys)
+    keys = jax.vmap(jax.random.fold_in)(batch.key, jnp.broadcast_to(number, batch.key.shape))
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (math.prod(shape),), batch.image.dtype))(keys)
     return draws.reshape(-1, *shape)
 
 

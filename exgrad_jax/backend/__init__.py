@@ -14,6 +14,7 @@ _MODULES = {
     "with_fast_convolutions": "convolutions.rewrite",
     "hoisted": "loops",
     "repeat": "loops",
+    "with_products_in": "precision",
 }
 __all__ = list(_MODULES)
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions as with_fast_convolutions
     from exgrad_jax.backend.loops import hoisted as hoisted
     from exgrad_jax.backend.loops import repeat as repeat
+    from exgrad_jax.backend.precision import with_products_in as with_products_in
 
 
 def __getattr__(name: str) -> Any:

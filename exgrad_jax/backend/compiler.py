@@ -11,16 +11,20 @@ from typing import Any
 import jax
 
 YNN_USES_ONE_CORE = jax.__version_info__ < (0, 11)
-for_eigen = jax.make_user_context(False)  # while tracing, so that each layer can take the form that suits
+for_eigen = jax.make_user_context(False)  # true while tracing for Eigen, so that each layer can choose its form
 
 _CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 if YNN_USES_ONE_CORE:
     _CPU_OPTIONS["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
 
 
-def tuned_jit(function: Callable[..., Any], compiler_options: dict[str, Any] | None = None, **options: Any) -> Any:
-    """`jax.jit` with the better choices. It cannot be called inside another `jit`."""
+def tuned_jit(function: Callable[..., Any], deterministic: bool = False, **options: Any) -> Any:
+    """`jax.jit` with the compiler options that are fastest here. It cannot be called inside another `jit`.
+
+    With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
+    """
     if jax.default_backend() != "cpu":
+        compiler_options = {"xla_gpu_deterministic_ops": True} if deterministic else {}
         return jax.jit(function, compiler_options=compiler_options, **options)
 
     @functools.wraps(function)
@@ -28,4 +32,4 @@ def tuned_jit(function: Callable[..., Any], compiler_options: dict[str, Any] | N
         with for_eigen(YNN_USES_ONE_CORE):
             return function(*arguments)
 
-    return jax.jit(traced, compiler_options=_CPU_OPTIONS | (compiler_options or {}), **options)
+    return jax.jit(traced, compiler_options=_CPU_OPTIONS, **options)

@@ -1,14 +1,17 @@
 """The devices of a run, on one host or several: the batch is split over them all, and everything else is copied."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -133,3 +136,22 @@ def memory_advice(advice: str) -> Iterator[None]:
         if "RESOURCE_EXHAUSTED: Out of memory" not in str(error) and "Ran out of memory" not in str(error):
             raise
         raise MemoryError(f"The device ran out of memory. {advice}") from error
+
+
+def rough_seconds(flops: float) -> float:
+    """The time that this much work takes on one device, if it goes at two thirds of the speed of a matrix product."""
+    return flops / (_usual_rate() * 2 / 3)
+
+
+def product_rate(dtype: Any = np.float32) -> float:
+    """The FLOP/s of a large matrix product on one device: the most that a convolution could reach."""
+    side = 1024 if jax.default_backend() == "cpu" else 8192
+    matrix, times = jnp.asarray(np.ones((side, side), dtype)), []
+    for _ in range(8):
+        start = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
+_usual_rate = functools.cache(product_rate)

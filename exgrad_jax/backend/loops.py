@@ -10,6 +10,7 @@ from jax.extend import core
 from exgrad_jax.backend.programs import is_slow_in_cpu_loop
 
 State = TypeVar("State")
+T = TypeVar("T")
 
 
 def repeat(step: Callable[[State], State], state: State, times: int) -> State:
@@ -29,13 +30,13 @@ def repeat(step: Callable[[State], State], state: State, times: int) -> State:
     return looped(state)
 
 
-def hoisted(function: Callable[[jax.Array], jax.Array], example: jax.Array) -> Callable[[jax.Array], jax.Array]:
+def hoisted(function: Callable[[jax.Array], T], example: jax.Array) -> Callable[[jax.Array], T]:
     """`function` for arrays like `example`, with all that does not depend on its argument computed now.
 
     That takes work such as casts of the weights out of a loop. XLA leaves most of it in a GPU's loop, where it is a
-    third of the kernels.
+    third of the kernels. As suits an attack, no gradient flows back to the values that `function` closes over.
     """
-    program = jax.make_jaxpr(function)(example)
+    program, outputs = jax.make_jaxpr(function, return_shape=True)(example)
     jaxpr = program.jaxpr
     known: set[Any] = set(jaxpr.constvars)
     now: list[core.JaxprEqn] = []
@@ -48,8 +49,10 @@ def hoisted(function: Callable[[jax.Array], jax.Array], example: jax.Array) -> C
     used = _variables([*(value for equation in later for value in equation.invars), *jaxpr.outvars])
     carried = [variable for variable in dict.fromkeys(used) if variable in known]
     first = jaxpr.replace(eqns=now, outvars=carried, debug_info=jaxpr.debug_info.with_unknown_names())
-    values = jax.core.eval_jaxpr(first, program.consts, example)
-    return lambda x: jax.core.eval_jaxpr(jaxpr.replace(constvars=carried, eqns=later), values, x)[0]
+    constants = [lax.stop_gradient(value) if isinstance(value, jax.Array) else value for value in program.consts]
+    values = jax.core.eval_jaxpr(first, constants, example)
+    rest = jaxpr.replace(constvars=carried, eqns=later)
+    return lambda x: jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, x))
 
 
 def _variables(values: Any) -> list[Any]:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _PRESET = jax.lax.DotAlgorithmPreset
 _FULL_PRECISION = (
@@ -15,7 +17,7 @@ _FULL_PRECISION = (
     _PRESET.BF16_BF16_F32_X6,
     _PRESET.BF16_BF16_F32_X9,
 )
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "conv_general_dilated")
 CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
@@ -23,10 +25,7 @@ def equations(jaxpr: core.Jaxpr, platform: str | None = None) -> Iterator[core.J
     """Every operation of a program, inside calls, loops and branches too; with `platform`, those that run there."""
     for equation in jaxpr.eqns:
         yield equation
-        inner = list(core.jaxprs_in_params(equation.params))
-        if platform and (owners := equation.params.get("branches_platforms")):
-            inner = [next(b for b, names in zip(inner, owners, strict=True) if names is None or platform in names)]
-        for program in inner:
+        for program in _inner_programs(equation, platform):
             yield from equations(program, platform)
 
 
@@ -43,7 +42,7 @@ def short_float(jaxpr: core.Jaxpr) -> str | None:
 def coarse_product(jaxpr: core.Jaxpr) -> str | None:
     """Names the first product of a program that an accelerator may round below float32, if there is one."""
     for equation in equations(jaxpr):
-        if equation.primitive.name in _PRODUCTS:
+        if equation.primitive.name in PRODUCTS:
             precision = equation.params["precision"]
             for side in precision if isinstance(precision, tuple) else (precision,):
                 if side not in _FULL_PRECISION:
@@ -63,12 +62,39 @@ def is_slow_in_cpu_loop(jaxpr: core.Jaxpr) -> bool:
 
 
 def product_flops(jaxpr: core.Jaxpr) -> int:
-    """The floating-point operations of the convolutions and matrix products in a program without loops."""
+    """The floating-point operations of the convolutions and matrix products that a program's outputs need.
+
+    Convolutions count as direct ones, as on a GPU. A `cond` counts as its dearest branch. A `while_loop` counts as
+    one turn, since the program does not say how many it takes.
+    """
+    return _flops(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def _flops(jaxpr: core.Jaxpr) -> int:
     total = 0
-    for equation in equations(jaxpr, "cuda"):  # where every convolution is direct
-        if equation.primitive.name in _PRODUCTS:
-            right, out = (value.aval.shape for value in (equation.invars[1], *equation.outvars))  # type: ignore
-            axes = equation.params["dimension_numbers"]
-            summed = axes[0][1] if equation.primitive.name == "dot_general" else axes.rhs_spec[1:]
-            total += 2 * math.prod(out) * math.prod(right[axis] for axis in summed)
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, map(_flops, _inner_programs(equation, "cuda"))
+        if name in PRODUCTS:
+            total += _flops_of_product(equation)
+        elif name == "scan":
+            total += equation.params["length"] * sum(inner)
+        else:
+            total += max(inner) if name == "cond" else sum(inner)
     return total
+
+
+def _flops_of_product(equation: Any) -> int:
+    right, outputs = equation.invars[1].aval.shape, equation.outvars[0].aval.size
+    axes = equation.params["dimension_numbers"]
+    # A grouped convolution's kernel has only its own group's input features, so groups need no correction.
+    summed = axes[0][1] if equation.primitive.name == "dot_general" else axes.rhs_spec[1:]
+    # A dilated input, as in the gradient of a strided convolution, is mostly zeros that need no product.
+    dilation = math.prod(equation.params.get("lhs_dilation", ()))
+    return 2 * outputs * math.prod(right[axis] for axis in summed) // dilation
+
+
+def _inner_programs(equation: core.JaxprEqn, platform: str | None) -> list[core.Jaxpr]:
+    inner = list(core.jaxprs_in_params(equation.params))
+    if platform and (owners := equation.params.get("branches_platforms")):
+        return [branch for branch, names in zip(inner, owners, strict=True) if names is None or platform in names][:1]
+    return inner

@@ -17,15 +17,17 @@ class Flags:
     attacks: tuple[str, ...] = ("pgd", "apgd-ce", "apgd-t", "autoattack")
     """Some of clean, pgd, apgd-ce, apgd-t, fab-t, square and autoattack. Each is measured alone."""
     test_size: int | None = None
-    """The number of test images. By default as many as the run was given."""
+    """The number of test images. By default the run's own --test-size, and all of other data."""
     checkpoint: Literal["best", "last"] = "best"
     """The weights to evaluate."""
     epsilon: float | None = None
     """The attack's radius. By default the run's own; in the other norm, 8/255 or 0.5."""
-    norm: Literal["linf", "l2"] | None = None
-    """The attack's norm. By default the run's own."""
+    norm: str | None = None
+    """The attack's norm, linf or l2. By default the run's own."""
     data: str | None = None
-    """Where the data is, if it has moved."""
+    """Where the run's data is now, or other test images of its classes."""
+    bit_depth: int | None = None
+    """The bits that the 16-bit images in --data really use. By default the run's own."""
     model: str | None = None
     """module:factory, if the run trained a model of your own."""
     batch_size: int | None = None
@@ -40,6 +42,6 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = dataclasses.asdict(shell.parse(Flags, arguments, "exgrad evaluate"))
     shell.set_up_process()
-    from exgrad_jax.training.evaluation import evaluate
+    from exgrad_jax.evaluation.evaluate import evaluate
 
     evaluate(flags.pop("run"), **flags)

@@ -8,7 +8,8 @@ from pathlib import Path
 import tyro
 
 from exgrad_jax.commands import shell
-from exgrad_jax.training.console import Screen
+from exgrad_jax.console import Console
+from exgrad_jax.runs.files import local_folder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +27,13 @@ def main(arguments: list[str]) -> None:
     flags = shell.parse(Flags, arguments, "exgrad report")
     if not flags.runs:
         raise ValueError("Name a run folder, or a folder of them: exgrad report runs --out=report")
-    report(flags.runs, Path(flags.out).expanduser())
+    report(flags.runs, local_folder(flags.out))
 
 
 def report(runs: Sequence[str | os.PathLike[str]], out: Path) -> None:
     from exgrad_jax.reporting.page import write_report
 
-    screen = Screen()
+    console = Console()
     for note in write_report(runs, out):
-        screen.warn(note)
-    screen.say(f"The report is {out / 'index.html'}, with its tables and figures beside it.")
+        console.warn(note)
+    console.say(f"The report is {out / 'index.html'}, with its tables and figures beside it.")

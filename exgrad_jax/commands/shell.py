@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
@@ -33,12 +34,7 @@ def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default:
             str_from_instance=lambda value: [str(value)],
         )
 
-    if not hasattr(kind, "__post_init__"):
-        return tyro.cli(kind, args=arguments, prog=prog, default=default, registry=registry)
-    # Checked afterwards, since tyro would fold the error into a box.
-    unchecked = type(kind.__name__, (kind,), {"__post_init__": lambda *_: None, "__doc__": kind.__doc__})
-    default = unchecked(**vars(default)) if isinstance(default, kind) else default
-    return kind(**vars(tyro.cli(unchecked, args=arguments, prog=prog, default=default, registry=registry)))
+    return tyro.cli(kind, args=arguments, prog=prog, default=default, registry=registry)
 
 
 def number(text: str) -> float:
@@ -66,9 +62,10 @@ def set_up_process() -> None:
     """For a command that computes. A second start skips compiling, unless the user has set JAX's cache up otherwise."""
     allocator.tune()
     gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
+    sys.path.append(str(Path.cwd()))  # for what the user's modules import later, as under `python -m`
     import jax
 
-    from exgrad_jax.data.download import cache_folder
+    from exgrad_jax.data.cache import cache_folder
 
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))

@@ -3,18 +3,19 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
-from exgrad_jax.commands import grid, shell
-from exgrad_jax.training.config import Config
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.verdicts import read_attacks
+from exgrad_jax.commands import grid, shell, train
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.files import local_folder
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.results import read_attacks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
+class Flags(train.Flags):
     """Trains and evaluates what is missing of every combination. Run it again to go on where it stopped.
 
     Each flag of `exgrad train` takes several values here: --method awp exgrad --radius 0.8 1.0 --seed=0,1,2.
@@ -27,11 +28,8 @@ class Flags:
     """Shows each run's index, state and estimated cost, and trains nothing."""
     index: int | None = None
     """Does only this run, counted from 0, as in a cluster's job array."""
-    config: Annotated[Config, tyro.conf.arg(name="")] = Config()  # for --help and --out; the rest is the grid's
-
-    @property
-    def out(self) -> Path:
-        return Path(self.config.out or "runs").expanduser()
+    out: tyro.conf.Suppress[Path] = Path("runs")
+    file: tyro.conf.Suppress[dict[str, Any] | None] = None  # what --config holds
 
 
 F = TypeVar("F", bound=Flags)
@@ -40,23 +38,30 @@ F = TypeVar("F", bound=Flags)
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
     flags, axes = parse(Flags, arguments, "exgrad sweep")
-    sweep(grid.combinations(Config(), axes), flags)
+    configs = grid.combinations(Config(), axes, flags.file)
+    grid.check_all_used(axes, configs)
+    sweep(configs, flags)
 
 
 def parse(kind: type[F], arguments: list[str], prog: str | None) -> tuple[F, grid.Axes]:
     axes, rest = grid.read_axes(arguments, prog)
-    return shell.parse(kind, rest, prog), axes
+    flags = shell.parse(kind, rest, prog)
+    shell.set_up_process()
+    file = grid.read_file(flags.config, axes)
+    out, *others = axes.pop("out", [file.pop("out", None) or flags.out])
+    if others:
+        raise ValueError("--out takes one value: the folder that holds the run folders.")
+    return dataclasses.replace(flags, out=local_folder(out), file=file), axes
 
 
 def sweep(configs: list[Config], flags: Flags, finish: Callable[[list[Run]], None] | None = None) -> None:
     """Does what `flags` ask for. After a whole sweep `finish` gets its runs, even if some failed."""
-    columns = read_attacks(flags.attacks)
+    attacks = read_attacks(flags.attacks)
     if any(config.distributed for config in configs):
         raise ValueError("A sweep does each run on one host. Leave out --distributed, and give each host an --index.")
-    shell.set_up_process()
     from exgrad_jax.commands import tasks
 
-    planned = tasks.plan(configs, flags.out, columns, flags.index)
+    planned = tasks.plan(configs, flags.out, attacks, flags.index)
     if flags.list:
         tasks.show(planned)
         return

@@ -1,22 +1,23 @@
 """A sweep's runs: checking them all, listing them, and doing what each still lacks."""
 
 import dataclasses
-import functools
 import gc
 from pathlib import Path
 
 import jax
 
+from exgrad_jax.backend.devices import rough_seconds
 from exgrad_jax.commands import grid
-from exgrad_jax.models.network import is_built_in
-from exgrad_jax.training import cost, identity
-from exgrad_jax.training.config import Config
-from exgrad_jax.training.console import Screen, duration
-from exgrad_jax.training.evaluation import evaluate
-from exgrad_jax.training.job import check_config, check_same_run, prepare, stored_record
-from exgrad_jax.training.loop import run_job
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.verdicts import own_evaluations
+from exgrad_jax.console import Console, duration
+from exgrad_jax.evaluation.evaluate import evaluate
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.runs.results import column, has_old_attack, own_evaluations
+from exgrad_jax.training import cost, train
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.setup import prepare
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,88 +26,85 @@ class Task:
 
     index: int
     config: Config
+    record: RunRecord
     run: Run
-    columns: list[str]  # the accuracies that are wanted
+    attacks: list[str]
     test_images: int
-    flops: float  # of training and its curves
+    forward_flops: int
 
     def is_done(self) -> bool:
-        whole = (entry for entry in own_evaluations(self.run.results()) if entry["images"] == self.test_images)
-        return self.run.is_finished() and any(all(entry[name] is not None for name in self.columns) for entry in whole)
+        whole = (entry for entry in own_evaluations(self.run) if entry["images"] == self.test_images)
+        complete = (entry for entry in whole if all(entry.get(column(name)) is not None for name in self.attacks))
+        return self.run.is_finished() and not all(map(has_old_attack, complete))
 
     def state(self) -> str:
         if self.run.is_finished():
             return "done" if self.is_done() else "to evaluate"
         return f"epoch {len(self.run.metrics())}/{self.config.epochs}" if self.run.exists() else "to train"
 
+    def flops(self) -> float:
+        """Of training, and of measuring its accuracy after each epoch."""
+        config = self.record.config
+        scored = self.record.dataset.images["val"] * (2 if config.select == "val-margin" else 1)
+        scored += self.test_images if config.test_curves else 0
+        scoring = config.epochs * scored * (2 * config.eval_attack_steps + 2)
+        return (cost.training_passes(assemble(config), self.record) + scoring) * self.forward_flops
 
-def plan(configs: list[Config], out: Path, columns: list[str], only: int | None = None) -> list[Task]:
+
+def plan(configs: list[Config], out: Path, attacks: list[str], only: int | None = None) -> list[Task]:
     """Refuses whatever the trainer would, and writes nothing. With `only`, no other run's data is read."""
-    configs = grid.distinct(map(check_config, configs))
+    configs = grid.distinct(configs)
     if only is not None and not 0 <= only < len(configs):
         raise ValueError(f"--index={only} must be from 0 to {len(configs) - 1}: this sweep has {len(configs)} runs.")
     if Run(out).exists():
         raise ValueError(f"--out={out} is a run folder. A sweep needs a folder to put its run folders in.")
-    inspect = functools.cache(_inspect)  # the seeds of a setting read its data once
-    tasks = []
+    tasks, datasets = [], {}  # type: ignore[var-annotated]
     for index in range(len(configs)) if only is None else [only]:
-        config = configs[index]
-        record, test_images, flops = inspect(dataclasses.replace(config, seed=0, out=out))
-        # An automatic precision stays out of the name, so that another kind of machine finds the same folder.
-        record = record | {"seed": config.seed, "precision": config.precision}
-        run = Run(out / identity.default_folder(record).name)
-        if stored := stored_record(run):
-            settled = {"precision": stored["precision"]} if config.precision == "auto" else {}
-            check_same_run(run, stored, record | settled)
-        tasks.append(Task(index, dataclasses.replace(config, out=run.path), run, columns, test_images, flops))
+        setup = prepare(configs[index].updated(out=None), out, datasets)
+        flops = cost.forward_flops(setup.network, setup.dataset.image_shape)
+        config = configs[index].updated(out=setup.run.path)
+        tasks.append(Task(index, config, setup.record, setup.run, attacks, setup.test_images, flops))
     return tasks
 
 
 def show(tasks: list[Task]) -> None:
-    say, left = Screen().say, 0.0
+    say, left = Console().say, 0.0
     say(f"{'index':>5}  {'state':13}  {'TFLOP':>11}  {'time':>9}  folder")
     for task in tasks:
-        seconds = cost.rough_seconds(task.flops) / jax.device_count()
+        seconds = rough_seconds(flops := task.flops()) / jax.device_count()
         left += seconds * (1 - len(task.run.metrics()) / task.config.epochs)
-        say(f"{task.index:5}  {task.state():13}  {task.flops / 1e12:11,.2f}  {duration(seconds):>9}  {task.run.path}")
+        say(f"{task.index:5}  {task.state():13}  {flops / 1e12:11,.2f}  {duration(seconds):>9}  {task.run.path}")
     say(f"Roughly {duration(left)} of training is left on this machine. Compiling and the final attacks come on top.")
 
 
 def complete(tasks: list[Task]) -> list[str]:
     """Goes on past a run that fails, and returns a line for each of those. A signal stops them all."""
-    screen, failures = Screen(), []
+    console, failures = Console(), []
     for task in tasks:
-        screen.say(f"[{task.index}] {task.run.path}: {task.state()}")
-        if task.is_done():
-            continue
         try:
+            console.say(f"[{task.index}] {task.run.path}: {task.state()}")
             _complete(task)
         except (FloatingPointError, MemoryError, ValueError, OSError) as error:
             failures.append(f"[{task.index}] {task.run.path}: {error}")
-            screen.warn(failures[-1])
-        _release()
+            console.warn(failures[-1])
     return failures
+
+
+def _complete(task: Task) -> None:
+    is_renamed = task.run.exists() and task.run.config().name != task.record.config.name
+    if task.is_done() and not is_renamed:
+        return
+    try:
+        if is_renamed or not task.run.is_finished():
+            train.complete(prepare(task.config))
+        if not task.is_done():
+            model = None if is_built_in(task.record.model) else task.record.model
+            evaluate(task.run, attacks=task.attacks, test_size=task.test_images, data=task.config.data, model=model)
+    finally:
+        _release()
 
 
 def _release() -> None:
     """JAX would keep every run's compiled programs, with the weights and images that they close over."""
     jax.clear_caches()
     gc.collect()
-
-
-def _complete(task: Task) -> None:
-    config = task.config
-    if not task.run.is_finished():
-        run_job(prepare(config))
-    if not task.is_done():
-        model = None if is_built_in(config.model) else config.model
-        evaluate(task.run, attacks=task.columns, test_size=task.test_images, data=config.data, model=model)
-
-
-def _inspect(config: Config) -> tuple[identity.Record, int, float]:
-    job = prepare(config)
-    scored = len(job.dataset.val) * (2 if config.select == "val-margin" else 1)
-    scored += job.test_images if job.config.test_curves else 0
-    passes = cost.training_passes(job.config, job.steps_per_epoch * job.batch_size)
-    passes += config.epochs * scored * (2 * config.eval_attack_steps + 2)
-    return job.record, job.test_images, passes * cost.forward_flops(job.network, job.dataset.image_shape)

@@ -1,22 +1,34 @@
 """`exgrad train`, and the presets in `experiments`."""
 
-import argparse
 import dataclasses
+import sys
+from typing import Annotated
+
+import tyro
 
 from exgrad_jax.commands import grid, shell
-from exgrad_jax.training.config import Config, recipe_settings
+from exgrad_jax.runs.config import Config, flag
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags:
+    """Trains a classifier adversarially. Run the same command again to go on where it stopped."""
+
+    config: str | None = None
+    """A TOML file, or a run's config.json, with defaults for the other flags."""
+    settings: Annotated[Config, tyro.conf.arg(name="")] = Config()  # only for --help: `grid` reads these flags
 
 
 @shell.plain_errors()
 def main(arguments: list[str] | None = None, preset: Config | None = None) -> None:
-    # The recipe is read first, since it gives the other flags their defaults.
-    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
-    first.add_argument("--recipe", default="paper")
-    chosen, arguments = first.parse_known_args(arguments)
-    given = (grid.read_flag(word)[0] for word in arguments if word.startswith("--"))
-    defaults = dataclasses.replace(preset or Config(), **recipe_settings(chosen.recipe, given))
-    config = shell.parse(Config, arguments, None if preset else "exgrad train", defaults)
+    prog, preset = None if preset else "exgrad train", preset or Config()
+    axes, rest = grid.read_axes(sys.argv[1:] if arguments is None else arguments, prog)
+    flags = shell.parse(Flags, rest, prog, Flags(settings=preset))
+    if several := [name for name, values in axes.items() if len(values) > 1]:
+        raise ValueError(f"{flag(several[0])} takes one value here. `exgrad sweep` takes several.")
     shell.set_up_process()
-    from exgrad_jax.training.loop import train
+    (config,) = grid.combinations(preset, axes, grid.read_file(flags.config, axes))
+    grid.check_all_used(axes, [config])
+    from exgrad_jax.training.train import train
 
     train(config)

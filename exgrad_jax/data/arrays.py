@@ -12,12 +12,14 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from exgrad_jax.data import depth
 from exgrad_jax.data.classes import canonical
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.data.limits import check_bytes, check_classes, check_side
 from exgrad_jax.data.splits import Source
 
-_KEYS = {"x_train", "y_train", "x_test", "y_test"}
+_TEST_KEYS = {"x_test", "y_test"}
+_KEYS = {"x_train", "y_train", *_TEST_KEYS}
 _VAL_KEYS = {"x_val", "y_val"}
 _MOST_CHANNELS = 4
 
@@ -29,16 +31,16 @@ def read_digits() -> Source:
         raise OSError("--data=digits needs scikit-learn. Run: pip install scikit-learn")
     table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", np.int32, delimiter=",")
     pixels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8).reshape(-1, 8, 8, 1)
-    return Source("digits", tuple("0123456789"), Split(pixels, table[:, 64]))
+    return Source("digits", tuple("0123456789"), {"train": Split(pixels, table[:, 64])})
 
 
-def read_npz(path: Path) -> Source:
+def read_npz(path: Path, bit_depth: int | None, test_only: bool) -> Source:
     with opened(path) as archive:
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-        keys = _used_keys(path, members)
+        keys = _used_keys(path, members, test_only)
         check_bytes(path, sum(_declared_bytes(archive, members[key]) for key in keys))
         arrays = {key: read_member(archive, members[key]) for key in keys}
-    return read_arrays(arrays, path.name)
+    return read_arrays(arrays, path.name, bit_depth, test_only)
 
 
 @contextlib.contextmanager
@@ -50,31 +52,42 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise ValueError(f"{path} is damaged or cut short ({error}). Copy or save it again.") from error
 
 
-def read_arrays(arrays: Mapping[str, Any], name: str = "arrays") -> Source:
-    keys = _used_keys(name, arrays)
-    parts = {}
+def read_arrays(arrays: Mapping[str, Any], name: str, bit_depth: int | None, test_only: bool) -> Source:
+    keys = _used_keys(name, arrays, test_only)
+    parts, has_16_bits = {}, False
     for part in (part for part in ("train", "val", "test") if f"x_{part}" in keys):
-        pixels = as_pixels(f"{name}: x_{part}", np.asarray(arrays[f"x_{part}"]))
+        images = np.asarray(arrays[f"x_{part}"])
+        pixels = as_pixels(f"{name}: x_{part}", images, bit_depth=bit_depth)
         parts[part] = Split(pixels, as_labels(f"{name}: y_{part}", np.asarray(arrays[f"y_{part}"]), len(pixels)))
+        has_16_bits |= bit_depth is not None and _has_16_bits(images)
     if len(shapes := {part.store.shape[1:] for part in parts.values()}) > 1:
         raise ValueError(f"{name}: the splits have images of shapes {sorted(shapes)}. Give them all one shape.")
     count = 1 + max(int(part.labels.max()) for part in parts.values())
-    names = np.ravel(arrays["classes"] if "classes" in keys else range(count))
-    classes = tuple(map(canonical, names.astype(str).tolist()))
+    classes = class_names(name, arrays["classes"] if "classes" in keys else range(count), count)
+    return Source(name, classes, parts, has_16_bits=has_16_bits)
+
+
+def class_names(what: object, names: Any, count: int) -> tuple[str, ...]:
+    """The names of the labels from 0 to at least `count - 1`."""
+    classes = tuple(map(canonical, np.ravel(names).astype(str).tolist()))
     if len(classes) < count or len(set(classes)) < len(classes):
-        raise ValueError(f"{name}: `classes` must give a different name to each label from 0 to {count - 1}.")
-    return Source(name, classes, parts["train"], parts.get("val"), parts["test"])
+        raise ValueError(f"{what}: `classes` must give a different name to each label from 0 to {count - 1}.")
+    return classes
 
 
-def _used_keys(name: object, found: Collection[str]) -> set[str]:
-    # A misspelt x_val must not be passed over, or another validation split would silently take its place.
-    data_keys = {key for key in found if key.lower().startswith(("x_", "y_"))}
-    if data_keys not in (_KEYS, _KEYS | _VAL_KEYS):
+def _used_keys(name: object, found: Collection[str], test_only: bool) -> set[str]:
+    # A misspelt x_val must not be ignored, or another validation split would silently take its place.
+    keys = {key for key in found if key.lower().startswith(("x_", "y_"))}
+    if test_only:
+        keys = _TEST_KEYS if keys & _TEST_KEYS or not keys & _VAL_KEYS else _VAL_KEYS
+        if not keys <= set(found):
+            raise ValueError(f"{name} has the keys {sorted(found)}. It needs x_test and y_test, and may add classes.")
+    elif keys not in (_KEYS, _KEYS | _VAL_KEYS):
         raise ValueError(
             f"{name} has the keys {sorted(found)}. It needs x_train, y_train, x_test and y_test, "
             "and may add x_val with y_val, and classes."
         )
-    return data_keys | ({"classes"} & set(found))
+    return keys | ({"classes"} & set(found))
 
 
 def read_header(archive: zipfile.ZipFile, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -107,16 +120,23 @@ def read_member(archive: zipfile.ZipFile, member: str) -> np.ndarray:
             raise zipfile.BadZipFile(f"{member}: {error}") from error
 
 
-def pixel_scale(what: str, images: np.ndarray) -> int:
-    """What brings these images to the range from 0 to 255."""
+def pixel_scale(what: str, images: np.ndarray, bit_depth: int | None) -> float:
+    """The factor that brings these images to the range from 0 to 255."""
     high = float(images.max())
+    if bit_depth is not None and _has_16_bits(images):
+        depth.check_fits(what, high, bit_depth)
+        return 255 / (2**bit_depth - 1)
     if images.dtype.kind in "ui" and high == 1:
         raise ValueError(f"{what} holds only the integers 0 and 1, so its scale is ambiguous. Give floats or 0 to 255.")
     return 255 if images.dtype.kind in "bf" and high <= 1.001 else 1
 
 
-def as_pixels(what: str, images: np.ndarray, scale: int | None = None) -> np.ndarray:
-    """Any unambiguous layout and scale as uint8 `[N, H, W, C]`."""
+def _has_16_bits(images: np.ndarray) -> bool:
+    return (images.dtype.kind in "ui" and images.itemsize == 2) or float(images.max()) > 255
+
+
+def as_pixels(what: str, images: np.ndarray, scale: float | None = None, bit_depth: int | None = None) -> np.ndarray:
+    """Images in any unambiguous layout and scale, as uint8 `[N, H, W, C]`."""
     shape = images.shape
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif":
         raise ValueError(f"{what} is {images.dtype} of shape {shape}. Give numbers as [N, H, W, C] or [N, H, W].")
@@ -131,7 +151,7 @@ def as_pixels(what: str, images: np.ndarray, scale: int | None = None) -> np.nda
     elif shape[1] <= _MOST_CHANNELS:
         images = images.transpose(0, 2, 3, 1)
     check_bytes(what, images.size)
-    scale = scale or pixel_scale(what, images)
+    scale = scale or pixel_scale(what, images, bit_depth)
     if images.dtype == np.uint8:
         return np.ascontiguousarray(images)
     low, high = float(images.min()), float(images.max())
@@ -140,8 +160,9 @@ def as_pixels(what: str, images: np.ndarray, scale: int | None = None) -> np.nda
         chunk = images[start : start + 256].astype(np.float32) * scale
         if not (low * scale > -0.5 and high * scale < 255.5) or (scale == 1 and (chunk % 1).any()):
             raise ValueError(
-                f"{what} ranges from {low:.4g} to {high:.4g}. Give floats in [0, 1] or whole numbers from 0 to 255, "
+                f"{what} ranges from {low:.5g} to {high:.5g}. Give floats in [0, 1] or whole numbers from 0 to 255, "
                 "not normalised: the model normalises its own input."
+                + (f" {depth.advice(high)}" if low >= 0 and 256 <= high < 2**16 else "")
             )
         pixels[start : start + 256] = np.rint(chunk)
     return pixels

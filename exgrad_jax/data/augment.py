@@ -12,7 +12,7 @@ def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Ar
     """Augments uint8 `[batch, H, W, C]` images. The kinds apply in the order of `KINDS`, however they are listed."""
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"--augment={unknown[0]} is unknown. Choose among {', '.join(KINDS)}.")
-    # One draw for everything: each further use of the generator adds to the step's compile time.
+    # All random numbers are drawn in one call, because each call adds to the step's compile time.
     draws = jax.random.uniform(key, (len(images), DRAWS + 3), jnp.float32)
     if "resized-crop" in kinds:
         images = jax.vmap(_resized_crop)(images, draws[:, 3:])

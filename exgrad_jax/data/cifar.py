@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from exgrad_jax.data import formats
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.data.splits import Source
 
@@ -50,9 +51,11 @@ def find_cifar(folder: Path) -> Path | None:
 
 def read_cifar(path: Path) -> Source:
     files = _read_folder(path) if path.is_dir() else _read_archive(path)
+    if not files:
+        raise ValueError(f"{path} is a tar archive, but not of CIFAR. Unpack it first.\n{formats.SOURCES}")
     layout = max(_LAYOUTS, key=lambda layout: len(layout.files & files.keys()))
     if missing := sorted(layout.files - files.keys()):
-        raise ValueError(f"{path} lacks {missing[0]}, so it is no whole CIFAR archive. Unpack other archives first.")
+        raise ValueError(f"{path} lacks {missing[0]}, so it is not a whole copy of CIFAR. Unpack other archives first.")
     classes: tuple[str, ...] = ()
     batches = []
     for name in (layout.meta, *layout.train, layout.test):
@@ -68,7 +71,7 @@ def read_cifar(path: Path) -> Source:
         short = min(zip(layout.train, train, strict=True), key=lambda named: len(named[1][1]))[0]
         raise ValueError(f"{path / short} has fewer images than the other batches. Fetch the archive again.")
     joined = Split(np.concatenate([images for images, _ in train]), np.concatenate([labels for _, labels in train]))
-    return Source(layout.name, classes, joined, test=Split(*test), ordered=True)
+    return Source(layout.name, classes, {"train": joined, "test": Split(*test)}, ordered=True)
 
 
 def is_unpacked(folder: Path) -> bool:
@@ -97,9 +100,7 @@ def _read_archive(path: Path) -> dict[str, bytes]:
                     files[name] = file.read()
             archive.fileobj.read(2**20)  # gzip checks its CRC only on reaching the end.
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ValueError(
-            f"{path} is damaged, cut short or no archive. Give a whole CIFAR .tar.gz, an .npz file or a folder."
-        ) from error
+        raise ValueError(f"{path} is damaged or cut short ({error}). Fetch the archive again.") from error
     return files
 
 

@@ -1,20 +1,35 @@
 """A data set: three labelled splits, each held in memory or decoded on demand."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 from typing import Protocol
 
 import numpy as np
 
+# The version of the rules by which a source becomes a data set. A run stores it, to find the same splits again.
+# Rules 1 are those of version 0.3.1: folders sort as text, samples are class-balanced, and a streamed file is
+# identified by its name and size.
+RULES = 2
 _MOMENT_SAMPLE = 512
 _MOST_WORKERS = 16
 
 
 def default_workers() -> int:
-    """A thread for each core that this process may use, which under a scheduler is not each of the machine's."""
+    """One thread for each core that this process may use. A scheduler may allow fewer than the machine has."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_WORKERS)
+
+
+def digest(content: bytes) -> int:
+    """A 64-bit hash."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def pixel_digests(images: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each uint8 image."""
+    return np.fromiter((digest(image.tobytes()) for image in images), np.uint64, len(images))
 
 
 class Streamed(Protocol):
@@ -29,7 +44,10 @@ class Streamed(Protocol):
         """All of them as uint8: centre crops, or the random resized crops that the rows of `draws` determine."""
 
     def identity(self) -> bytes:
-        """What tells these images from others, found without decoding them."""
+        """What stands for these images in a fingerprint."""
+
+    def digests(self) -> np.ndarray:
+        """A 64-bit hash of each file's bytes."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,10 +75,22 @@ class Split:
 
     def fingerprint(self) -> str:
         """A short hash of the images and labels, in their order."""
-        digest = hashlib.sha256(repr(self.store.shape).encode() + self.labels.astype("<i4").tobytes())
+        return self._fingerprint
+
+    def digests(self) -> np.ndarray:
+        """A uint64 hash of each image alone: of its pixels if it is in memory, and of its file's bytes if streamed."""
+        return self._digests
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        hashed = hashlib.sha256(repr(self.store.shape).encode() + self.labels.astype("<i4").tobytes())
         store = self.store
-        digest.update(np.ascontiguousarray(store).data if isinstance(store, np.ndarray) else store.identity())
-        return digest.hexdigest()[:16]
+        hashed.update(np.ascontiguousarray(store).data if isinstance(store, np.ndarray) else store.identity())
+        return hashed.hexdigest()[:16]
+
+    @functools.cached_property
+    def _digests(self) -> np.ndarray:
+        return pixel_digests(self.store) if isinstance(self.store, np.ndarray) else self.store.digests()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,6 +103,12 @@ class Dataset:
     val: Split
     test: Split
     split_rule: str = "The training, validation and test images are used as given."
+    warnings: tuple[str, ...] = ()
+    rules: int = RULES
+
+    @property
+    def splits(self) -> tuple[Split, Split, Split]:
+        return self.train, self.val, self.test
 
     @property
     def image_shape(self) -> tuple[int, int, int]:

@@ -1,56 +1,73 @@
 """One image file to pixels, as a viewer shows it: upright, 8 bits a channel, transparent parts on white."""
 
 import io
-import math
-import struct
+import sys
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from exgrad_jax.data.crops import random_box
 from exgrad_jax.data.limits import MAX_FILE_PIXELS
 
 Box = tuple[float, float, float, float]
+Shape = tuple[int, int, int]
 
-# Content decides the format, not the suffix. Pillow's other readers are left out: one runs Ghostscript.
+# The content decides the format, not the suffix. Pillow's other readers are left out, since one runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
-_JPEG_BLOCK = 16
+# What turns an image upright, for each value of the EXIF orientation tag.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-def shape_of(content: bytes) -> tuple[int, int, int]:
-    """Height, width, and 1 channel for a grey file or else 3."""
+def inspect(content: bytes) -> tuple[Shape, int]:
+    """The upright shape, with 1 channel if the file is grey and else 3, and the largest 16-bit value (or -1).
+
+    It decodes the file, so it raises for any damage that would raise later.
+    """
     image = _open(content)
-    width, height = _upright_size(image)
-    return height, width, 1 if Image.getmodebase(image.mode) == "L" and image.mode != "P" else 3
+    width, height = image.size
+    channels = 1 if Image.getmodebase(image.mode) == "L" and image.mode != "P" else 3
+    peak = int(_values(content).max()) if _has_16_bits(image) else -1
+    image.draft(None, (1, 1))  # A JPEG decodes faster at its smallest scale.
+    _eight_bits(image, content, 16).load()
+    if _orientation(image) in (5, 6, 7, 8):
+        width, height = height, width
+    return (height, width, channels), peak
 
 
-def whole(content: bytes, channels: int) -> np.ndarray:
-    """The image at its own size."""
-    return np.atleast_3d(np.asarray(_shown(_open(content), "L" if channels == 1 else "RGB")))
+def whole(content: bytes, channels: int, bit_depth: int = 16) -> np.ndarray:
+    """The image at its own size. `bit_depth` is the number of bits that a 16-bit file uses."""
+    return np.atleast_3d(np.asarray(_shown(_open(content), content, channels, bit_depth)))
 
 
-def cropped(content: bytes, side: int, draws: np.ndarray | None) -> np.ndarray:
-    """The central square, or the random box that `draws` determine, resized to `[side, side, 3]`."""
-    image = _open(content)
-    width, height = _upright_size(image)
-    if draws is None:
-        box = _central_square(width, height)
-    else:
-        top, left, box_height, box_width = map(int, random_box(draws, height, width))
-        box = (left, top, left + box_width, top + box_height)
-    if image.format in ("JPEG", "MPO") and _orientation(image) == 1:
-        image, box = _needed_part(image, content, box, side)
-    return np.asarray(_shown(image, "RGB").resize((side, side), Image.Resampling.BILINEAR, box))
+def cropped(content: bytes, shape: Shape, draws: np.ndarray | None, bit_depth: int = 16) -> np.ndarray:
+    """The centre crop, or the random box that `draws` determine, resized to `shape`."""
+    image, size = _open(content), (shape[1], shape[0])
+    is_upright_jpeg = image.format in ("JPEG", "MPO") and _orientation(image) == 1
+    if is_upright_jpeg:
+        box = _draft(image, _box(image.size, size, draws), max(size))
+    shown = _shown(image, content, shape[2], bit_depth)
+    if not is_upright_jpeg:
+        box = _box(shown.size, size, draws)
+    return np.atleast_3d(np.asarray(shown.resize(size, Image.Resampling.BILINEAR, box)))
 
 
 def resized(pixels: np.ndarray, side: int) -> np.ndarray:
-    """The central square of an `[H, W, C]` array at `side` pixels. Channels go singly, so that none counts as alpha."""
-    box = _central_square(pixels.shape[1], pixels.shape[0])
+    """The central square of an `[H, W, C]` array at `side` pixels, channel by channel so that none counts as alpha."""
+    box = _box((pixels.shape[1], pixels.shape[0]), (side, side), None)
     planes = (Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1))
     return np.stack([np.asarray(plane.resize((side, side), Image.Resampling.BILINEAR, box)) for plane in planes], -1)
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.UnidentifiedImageError:
@@ -61,46 +78,87 @@ def _open(content: bytes) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    """The EXIF orientation, or 1 (upright) if it cannot be read."""
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # Malformed EXIF raises many kinds of error, and does not affect the pixels.
+        return 1
+    return orientation if orientation in _TURNS else 1
 
 
-def _upright_size(image: Image.Image) -> tuple[int, int]:
-    # Pillow's TIFF reader alone reports the upright size by itself.
-    sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
-    return (image.height, image.width) if sideways else image.size
+def _box(size: tuple[int, int], target: tuple[int, int], draws: np.ndarray | None) -> Box:
+    """The random box of `draws`, or else the largest central box with the target's aspect ratio."""
+    width, height = size
+    if draws is not None:
+        top, left, box_height, box_width = map(int, random_box(draws, height, width))
+    else:
+        scale = min(width / target[0], height / target[1])
+        box_width, box_height = (max(1, round(side * scale)) for side in target)
+        left, top = (width - box_width) // 2, (height - box_height) // 2
+    return left, top, left + box_width, top + box_height
 
 
-def _central_square(width: int, height: int) -> Box:
-    short = min(width, height)
-    left, top = (width - short) // 2, (height - short) // 2
-    return left, top, left + short, top + short
-
-
-def _needed_part(image: Image.Image, content: bytes, box: Box, side: int) -> tuple[Image.Image, Box]:
-    """A JPEG that decodes no more than `box` needs at `side` pixels, and where the box lies in it."""
+def _draft(image: Image.Image, box: Box, side: int) -> Box:
+    """Makes a large JPEG decode at a smaller scale, with at least twice the pixels needed. Returns the scaled box."""
     left, top, right, bottom = box
-    # The decoder stops at the height in the frame header. The margin keeps the filters' rows exactly as they are.
-    # If an embedded preview has the same header, only that is changed, and the whole image is decoded.
-    rows = math.ceil(bottom + (bottom - top) / side) + _JPEG_BLOCK
-    bands = len(image.getbands())
-    frame = struct.pack(">HBHHB", 8 + 3 * bands, 8, image.height, image.width, bands)
-    if rows < image.height:
-        image = _open(content.replace(frame, frame[:3] + rows.to_bytes(2) + frame[5:], 1))
-    # It can also shrink a large photograph. Leaving twice the pixels needed keeps that invisible.
     shrink, width = int(min(right - left, bottom - top) / (2 * side)), image.width
     if shrink >= 2 and (drafted := image.draft(None, (width // shrink, image.height // shrink))):
         scale = drafted[1][2] / width
-        box = (left * scale, top * scale, right * scale, bottom * scale)
-    return image, box
+        return left * scale, top * scale, right * scale, bottom * scale
+    return box
 
 
-def _shown(image: Image.Image, mode: str) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        # Pillow's own conversion clips at 255, which turns such an image white.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("its signed or 32-bit values have no fixed scale")
+def _shown(file: ImageFile.ImageFile, content: bytes, channels: int, bit_depth: int) -> Image.Image:
+    image = _eight_bits(file, content, bit_depth)
+    image.load()
+    # Pillow's `exif_transpose` also rewrites the EXIF data, which fails if any other tag is malformed.
+    if (orientation := _orientation(file)) != 1:
+        image = image.transpose(_TURNS[orientation])
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
     return image if image.mode == mode else image.convert(mode)
+
+
+def _eight_bits(image: ImageFile.ImageFile, content: bytes, bit_depth: int) -> Image.Image:
+    if bit_depth < 16 and _has_16_bits(_open(content)):
+        scaled = Image.fromarray(np.rint(_values(content) * (255 / (2**bit_depth - 1))).astype(np.uint8))
+        if image.mode == "RGBA":
+            scaled.putalpha(image.getchannel("A"))
+        return scaled
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        # Pillow's own conversion clips at 255, which turns such an image white.
+        return Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its signed or 32-bit values have no fixed scale")
+    return image
+
+
+def _has_16_bits(image: ImageFile.ImageFile) -> bool:
+    """Whether a file that is not yet decoded has 16-bit channels. A PGM with a lower maximum states its own scale."""
+    if image.format == "PPM":
+        return image.tile[0].args == "I;16B"
+    if image.format in ("PNG", "TIFF"):
+        return image.mode.startswith("I;16") or (image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args))
+    return False
+
+
+def _values(content: bytes) -> np.ndarray:
+    """The values of a 16-bit file as `[H, W]` or `[H, W, 3]`."""
+    image = _open(content)
+    if image.mode.startswith("I"):
+        return np.asarray(image)
+    # Of colour values, Pillow keeps only the high byte. Decoding again in the other byte order gives the low byte.
+    high = np.asarray(_open(content))[..., :3].astype(np.uint16) << 8
+    if image.tile[0].args == "LA;16B":  # For grey with alpha, Pillow has only one byte order.
+        return high
+    image.tile = [tile._replace(args=_swapped(tile.args)) for tile in image.tile]
+    return high | np.asarray(image)[..., :3]
+
+
+def _swapped(arguments: tuple | str | None) -> tuple:
+    """A decoder's arguments, which start with a raw mode such as "RGB;16B", for the other byte order."""
+    mode, *others = arguments if isinstance(arguments, tuple) else (arguments,)
+    return mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]], *others

@@ -1,10 +1,8 @@
 """The official CIFAR archives, downloaded once, checked and cached."""
 
-import os
-import sys
 from pathlib import Path
 
-import platformdirs
+from exgrad_jax.data.cache import cache_folder
 
 BASE_URL = "https://www.cs.toronto.edu/~kriz/"
 ARCHIVES = {
@@ -14,19 +12,12 @@ ARCHIVES = {
 _TIMEOUT_SECONDS = 10
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("EXGRAD_CACHE") or platformdirs.user_cache_dir("exgrad"))
-
-
 def fetch(name: str) -> Path:
     """The archive's path in the cache. pooch moves a download there only once its checksum is right."""
     import pooch
 
     file, checksum = ARCHIVES[name]
     url, cache = BASE_URL + file, cache_folder()
-    if not (cache / file).exists():
-        print(f"Downloading {url} (about 170 MB) to {cache}", file=sys.stderr)
-    pooch.get_logger().setLevel("WARNING")
     advice = "Get the archive another way and give it, or its folder, as --data=PATH."
     try:
         downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, chunk_size=2**20)

@@ -1,18 +1,20 @@
 """From what the user names as `--data` to a `Dataset`. Heavy libraries load only with the source that needs them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from exgrad_jax.data import arrays, cifar, classes, download
-from exgrad_jax.data.dataset import Dataset, Split
+from exgrad_jax.data import arrays, cifar, depth, download, formats
+from exgrad_jax.data.classes import choose, keep, match, relabelled, some
+from exgrad_jax.data.dataset import RULES, Dataset, Split
 from exgrad_jax.data.limits import check_bytes, check_side
-from exgrad_jax.data.splits import PART_NAMES, Source, divide
+from exgrad_jax.data.splits import PART_NAMES, Source, divide, in_sample_order, sample_order
 
-_STREAMED_SIDE = 224
+Data = str | Path | Mapping[str, Any]
 
 
 def load_dataset(
@@ -24,48 +26,140 @@ def load_dataset(
     image_size: int | None = None,
     class_list: str | Path | None = None,
     class_count: int | None = None,
+    bit_depth: int | None = None,
 ) -> Dataset:
     """Reads `"digits"`, `"cifar10"`, `"cifar100"`, `"tfds:NAME"`, a path, or a mapping with the keys of an `.npz`.
 
     The sizes are numbers of images, and `test_size=N` gives the first N of the whole test part. `image_size` is
-    the side of the square that every image is brought to. docs/data.md has the rules.
+    the side of the square that every image is brought to. `bit_depth` is the number of bits that 16-bit images
+    use, such as 12. docs/data.md has the details.
+    """
+    dataset = read_dataset(
+        source,
+        train_size=train_size,
+        val_size=val_size,
+        test_size=test_size,
+        image_size=image_size,
+        class_list=class_list,
+        class_count=class_count,
+        bit_depth=bit_depth,
+    )
+    for warning in dataset.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return dataset
+
+
+def read_dataset(
+    source: Data,
+    *,
+    train_size: int | None = None,
+    val_size: int | None = None,
+    test_size: int | None = None,
+    image_size: int | None = None,
+    class_list: str | Path | None = None,
+    class_count: int | None = None,
+    bit_depth: int | None = None,
+    classes: Sequence[str] | None = None,
+    rules: int = RULES,
+) -> Dataset:
+    """`load_dataset`, with the warnings left in the result. A stored run passes its own `classes` and `rules`.
+
+    `classes` gives the order in which the source's classes are numbered.
     """
     counts = {"train-size": train_size, "val-size": val_size, "test-size": test_size, "class-count": class_count}
     for flag, count in counts.items():
         if count is not None and count < 1:
             raise ValueError(f"--{flag}={count} must be at least 1. Leave it out for the default.")
-    if image_size is not None:
-        check_side("--image-size", image_size)
-    side, source = image_size or _STREAMED_SIDE, _locate(source)
-    if isinstance(source, Path) and source.is_dir() and not cifar.is_unpacked(source):
+    _check_options(image_size, bit_depth)
+    source = _locate(source)
+    if folder := _image_folder(source):
         from exgrad_jax.data.folders import read_folders
 
-        # Classes are chosen before listing, so that ImageNet-100 never visits the other 900.
-        found = read_folders(source, side, class_list, class_count)
+        found = read_folders(folder, class_list, class_count, rules)
     else:
-        found = _read(source, side)
-        found = classes.keep(found, classes.choose(found.classes, class_list, class_count))
-    dataset = divide(found, train_size, val_size, test_size)
-    if found.train.pixels is None:
-        from exgrad_jax.data import encoded
+        found = _read(source, bit_depth)
+        found = keep(found, choose(found.classes, class_list, class_count))
+    if classes is not None:
+        if sorted(classes) != sorted(found.classes):
+            raise ValueError(f"{found.name} has the classes {some(found.classes)}, but the run has {some(classes)}.")
+        found = keep(found, tuple(classes))
 
-        # All the images decide, so that a smaller sample has the same shape.
-        shape = encoded.small_shape(found.parts.values()) if image_size is None else None
-        return _map(dataset, lambda split: encoded.hold(split, shape) if shape else encoded.checked(split))
-    if image_size is None or dataset.image_shape[:2] == (image_size, image_size):
-        return dataset
-    count = len(dataset.train) + len(dataset.val) + len(dataset.test)
-    check_bytes(f"{dataset.name} at --image-size={image_size}", count * image_size**2 * dataset.image_shape[2])
-    return _map(dataset, lambda split: _resized(split, image_size))
+    def divided(found: Source) -> Dataset:
+        return divide(found, train_size, val_size, test_size, rules)
+
+    if found.parts["train"].pixels is None:
+        dataset = _from_files(found, divided, image_size, bit_depth, rules)
+    else:
+        _check_needs_depth(found.name, bit_depth, found.has_16_bits)
+        dataset = divided(found)
+        if image_size is not None:
+            count = sum(map(len, dataset.splits))
+            check_bytes(f"{dataset.name} at --image-size={image_size}", count * image_size**2 * dataset.image_shape[2])
+            dataset = _map(dataset, lambda split: _resized(split, image_size))
+    return _map(dataset, _read_only)
 
 
-def _locate(source: str | Path | Mapping[str, Any]) -> str | Path | Mapping[str, Any]:
-    """The file or folder that holds the data. Arrays, the digits and TFDS names have none and pass through."""
+def read_test_set(
+    source: Data | Dataset,
+    *,
+    classes: Sequence[str],
+    image_shape: Sequence[int],
+    bit_depth: int | None = None,
+    class_subset: bool = False,
+    image_size: int | None = None,
+) -> tuple[Split, list[str]]:
+    """All of a source's test images, in sample order, for a model with these `classes` and `image_shape`; and warnings.
+
+    Classes are matched by name. `class_subset` means that the model was trained on only some of the classes, so
+    the others are dropped. `image_size` means that its training images were resized, so arrays are resized too.
+    """
+    _check_options(image_size, bit_depth)
+    if isinstance(source, Dataset):
+        test = source.test.take(sample_order(source.test.labels))
+        found = Source(source.name, source.classes, {"test": test}, ordered=True)
+        bit_depth = getattr(test.store, "bit_depth", None)  # Streamed files keep the depth they were loaded with.
+    elif folder := _image_folder(source := _locate(source)):
+        from exgrad_jax.data.folders import read_test_folder
+
+        found = read_test_folder(folder, classes)
+    else:
+        found = _read(source, bit_depth, test_only=True)
+    part = next(part for part in ("test", "val", "train") if part in found.parts)
+    new_labels, notes = match(found.name, found.classes, found.parts[part].labels, classes, class_subset)
+    test = relabelled(found.parts[part], new_labels)
+    if part == "train":
+        test = divide(Source(found.name, tuple(classes), {"train": test}), None, None, None, RULES).test
+        notes.append(f"{found.name} has no test split, so the {len(test):,} images that training holds out are used.")
+    elif not found.ordered:
+        test = in_sample_order(test, RULES)
+
+    height, width, channels = image_shape
+    if test.pixels is None:
+        test, more = _fit_files(found.name, test, (height, width, channels), image_size, bit_depth)
+    else:
+        test, more = _fit_arrays(found.name, test, (height, width, channels), image_size), []
+    return _read_only(test), [*found.warnings, *notes, *more]
+
+
+def _check_options(image_size: int | None, bit_depth: int | None) -> None:
+    if image_size is not None:
+        check_side("--image-size", image_size)
+    if bit_depth is not None and not 1 <= bit_depth <= 16:
+        raise ValueError(f"--bit-depth={bit_depth} must be from 1 to 16.")
+
+
+def _check_needs_depth(name: str, bit_depth: int | None, has_16_bits: bool) -> None:
+    if bit_depth is not None and not has_16_bits:
+        raise ValueError(f"--bit-depth={bit_depth} scales 16-bit images, but {name} has none. Leave it out.")
+
+
+def _locate(source: Data) -> Data:
+    """The file or folder that holds the data. Arrays, the digits and TFDS names are returned as they are."""
     if isinstance(source, Mapping) or source == "digits" or (isinstance(source, str) and source.startswith("tfds:")):
         return source
     if isinstance(source, str) and source in download.ARCHIVES:
         return download.fetch(source)
-    path = Path(source).expanduser()
+    path = formats.local_path("--data", source)
     if not source or not path.exists():
         raise FileNotFoundError(f"--data={source} does not exist. Give digits, cifar10, cifar100, tfds:NAME or a path.")
     if path.is_file() or cifar.is_unpacked(path) or any((path / name).is_dir() for name in PART_NAMES):
@@ -73,23 +167,86 @@ def _locate(source: str | Path | Mapping[str, Any]) -> str | Path | Mapping[str,
     return cifar.find_cifar(path) or _find_npz(path) or path
 
 
-def _read(source: str | Path | Mapping[str, Any], side: int) -> Source:
-    if isinstance(source, Mapping):
-        return arrays.read_arrays(source)
-    if isinstance(source, Path):
-        return arrays.read_npz(source) if source.suffix.lower() == ".npz" else cifar.read_cifar(source)
-    if source == "digits":
-        return arrays.read_digits()
-    from exgrad_jax.data.tfds import read_tfds
-
-    return read_tfds(source.removeprefix("tfds:"), side)
-
-
 def _find_npz(folder: Path) -> Path | None:
     found = sorted(folder.glob("[!.]*.npz"))
     if len(found) > 1:
         raise ValueError(f"{folder} holds {len(found)} .npz files. Name one, as in --data={found[0]}.")
     return found[0] if found else None
+
+
+def _image_folder(source: Data) -> Path | None:
+    return source if isinstance(source, Path) and source.is_dir() and not cifar.is_unpacked(source) else None
+
+
+def _read(source: Data, bit_depth: int | None, test_only: bool = False) -> Source:
+    """Any source but a folder of images."""
+    if isinstance(source, Mapping):
+        return arrays.read_arrays(source, "arrays", bit_depth, test_only)
+    if isinstance(source, Path):
+        if source.is_dir() or (kind := formats.describe(source)) == formats.TAR:
+            return cifar.read_cifar(source)
+        if kind == formats.NPZ:
+            return arrays.read_npz(source, bit_depth, test_only)
+        raise ValueError(f"{source} is {kind}, which is not read. Unpack or convert it.\n{formats.SOURCES}")
+    if source == "digits":
+        return arrays.read_digits()
+    from exgrad_jax.data.tfds import read_tfds
+
+    return read_tfds(source.removeprefix("tfds:"), test_only)
+
+
+def _from_files(
+    found: Source, divided: Callable[[Source], Dataset], image_size: int | None, bit_depth: int | None, rules: int
+) -> Dataset:
+    """The data set with its image files checked, and either decoded into memory or ready to stream."""
+    from exgrad_jax.data import encoded
+
+    held = None
+    parts = {name: part for name, part in found.parts.items() if len(part)}
+    if image_size is None and encoded.may_be_held(parts.values()):
+        # All the images decide the shape, so that it is the same for a smaller sample.
+        parts = {name: encoded.inspected(part) for name, part in parts.items()}
+        found, held = dataclasses.replace(found, parts=found.parts | parts), encoded.held_shape(parts.values())
+    shape = held or ((image_size, image_size, 3) if image_size else encoded.STREAMED_SHAPE)
+    options = {"image_shape": shape, "bit_depth": bit_depth or 16, "rules": rules}
+    dataset = _map(divided(found), lambda split: encoded.configured(split, **options))
+    if rules > 1:
+        dataset = _map(dataset, encoded.inspected)
+        peaks = encoded.peaks(dataset.splits)
+        _check_needs_depth(dataset.name, bit_depth, len(peaks) > 0)
+        notes = depth.check_files(dataset.name, peaks, bit_depth)
+        dataset = dataclasses.replace(dataset, warnings=(*dataset.warnings, *notes))
+    return _map(dataset, encoded.hold) if held else dataset
+
+
+def _fit_files(
+    name: str, test: Split, shape: tuple[int, int, int], image_size: int | None, bit_depth: int | None
+) -> tuple[Split, list[str]]:
+    """Test files brought to a model's image shape, and warnings."""
+    from exgrad_jax.data import encoded
+
+    if shape[2] not in (1, 3):
+        raise ValueError(f"{name} has image files, which give 1 or 3 channels, but the model takes {shape}.")
+    test = encoded.inspected(encoded.configured(test, image_shape=shape, bit_depth=bit_depth or 16, rules=RULES))
+    notes = depth.check_files(name, encoded.peaks([test]), bit_depth)
+    shapes = encoded.files_of(test).facts["shape"]
+    if shapes[:, 2].max() > shape[2]:
+        notes.append(f"{name} has colour images, which are turned grey for this model.")
+    if image_size is not None or shape == encoded.STREAMED_SHAPE:
+        return test, notes
+    if (shapes[:, :2] != shape[:2]).any():
+        return test, [*notes, f"{name} has images of other sizes, which are resized and cropped to {shape[:2]}."]
+    return encoded.hold(test) if encoded.held_shape([test]) else test, notes
+
+
+def _fit_arrays(name: str, test: Split, shape: tuple[int, int, int], image_size: int | None) -> Split:
+    given = test.store.shape[1:]
+    if (image_size is None and given[:2] != shape[:2]) or (given[2] != shape[2] and (given[2], shape[2]) != (1, 3)):
+        raise ValueError(f"{name} has images of shape {given}, but the model takes {shape}. Save them in that shape.")
+    check_bytes(f"{name} at shape {shape}", len(test) * int(np.prod(shape)))
+    test = test if image_size is None else _resized(test, image_size)
+    # Grey images get three equal channels, as grey files do.
+    return test if given[2] == shape[2] else Split(np.repeat(np.asarray(test.store), 3, axis=-1), test.labels)
 
 
 def _map(dataset: Dataset, change: Callable[[Split], Split]) -> Dataset:
@@ -100,5 +257,15 @@ def _resized(split: Split, side: int) -> Split:
     from exgrad_jax.data.decoding import resized
 
     assert split.pixels is not None
+    if split.pixels.shape[1:3] == (side, side):
+        return split
     image = np.dtype((np.uint8, (side, side, split.pixels.shape[3])))
     return Split(np.fromiter((resized(pixels, side) for pixels in split.pixels), image, len(split)), split.labels)
+
+
+def _read_only(split: Split) -> Split:
+    """A split is hashed only once, so its arrays must not change afterwards. They are copies, never the user's."""
+    for array in (split.labels, split.pixels):
+        if array is not None:
+            array.flags.writeable = False
+    return split

@@ -28,8 +28,8 @@ def stream_batches(
     """An endless iterator of uint8 images and int32 labels: these `rows` of each batch from `first_step` on.
 
     An epoch is `len(split) // batch_size` batches of a new shuffle. `resized_crop` acts on streamed files only;
-    `augment` does the same for images in memory. The workers are threads, since Pillow decodes without the GIL:
-    no signal kills them, they end with the process, and they never import the user's script again.
+    `augment` does the same for images in memory. The workers are threads, since Pillow decodes without the GIL.
+    Unlike worker processes, they survive signals, end with the program, and do not import the user's script again.
     """
     if not 1 <= batch_size <= len(split):
         raise ValueError(f"--batch-size={batch_size} must be from 1 to the {len(split):,} training images.")

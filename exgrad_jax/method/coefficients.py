@@ -21,7 +21,7 @@ Coefficients = Sequence[float | None]
 CANDIDATES = ("clean", "adv", "awp")
 _ROUNDS = 5
 _MULTIPLIER_STEPS = 4
-_LADDER = np.append(0.5 ** np.arange(23), 0).astype(np.float32)
+_STEP_LENGTHS = np.append(0.5 ** np.arange(23), 0).astype(np.float32)
 _SUM_TOLERANCE = 2e-3  # lets through a triplet rounded to three decimals
 _RADIUS_TOLERANCE = 1e-6
 
@@ -133,15 +133,15 @@ def _maximise_on_disc(slopes: jax.Array, offsets: jax.Array) -> jax.Array:
         return jnp.sum(weights(u)[..., None] * shape, -2)
 
     def advance(u: jax.Array, target: jax.Array) -> jax.Array:
-        """Goes towards `target` while J rises. Slopes decide, as J's own differences vanish in float32."""
-        ladder = jnp.asarray(_LADDER, u.dtype)
-        gradients = gradient(u + ladder[:, None] * (target - u))
+        """Goes towards `target` while J rises. It tests J's slope, since J's differences vanish in float32."""
+        lengths = jnp.asarray(_STEP_LENGTHS, u.dtype)
+        gradients = gradient(u + lengths[:, None] * (target - u))
         rounding = 4 * jnp.finfo(u.dtype).eps * jnp.sum(jnp.abs(gradients), -1)
-        rise = jnp.maximum(jnp.sum(gradients * (target - u), -1) + rounding, jnp.where(ladder == 0, 0, -jnp.inf))
+        rise = jnp.maximum(jnp.sum(gradients * (target - u), -1) + rounding, jnp.where(lengths == 0, 0, -jnp.inf))
         near = jnp.argmax(rise >= 0)
         far = jnp.maximum(near - 1, 0)
         between = jnp.where(near > 0, rise[near] / (rise[near] - rise[far]), 0)
-        return u + (ladder[near] + between * (ladder[far] - ladder[near])) * (target - u)
+        return u + (lengths[near] + between * (lengths[far] - lengths[near])) * (target - u)
 
     def newton_round(u: jax.Array, _: None) -> tuple[jax.Array, None]:
         bends = scale * weights(u) * jax.nn.sigmoid(scores(u))
@@ -153,7 +153,7 @@ def _maximise_on_disc(slopes: jax.Array, offsets: jax.Array) -> jax.Array:
 
 
 def _model_optimum(u: jax.Array, gradient: jax.Array, rows: jax.Array, bends: jax.Array) -> jax.Array:
-    """The top, on the disc, of the quadratic at `u` whose curvature is -sum_j bends_j rows_j rows_j^T."""
+    """The maximum, on the disc, of the quadratic at `u` whose curvature is -sum_j bends_j rows_j rows_j^T."""
     x, y = rows.T
     angle = jnp.arctan2(2 * jnp.sum(bends * x * y), jnp.sum(bends * (x * x - y * y))) / 2
     cos, sin = jnp.cos(angle), jnp.sin(angle)
@@ -162,9 +162,9 @@ def _model_optimum(u: jax.Array, gradient: jax.Array, rows: jax.Array, bends: ja
         return jnp.stack([cos * v[..., 0] + sin * v[..., 1], sin * v[..., 0] - cos * v[..., 1]], -1)
 
     curvature = jnp.sum(bends[:, None] * reflect(rows) ** 2, 0)
-    curvature += 1e-7 * jnp.sum(curvature) + 1e-20  # keeps flat directions still
+    curvature += 1e-7 * jnp.sum(curvature) + 1e-20  # so that u stays put along a flat direction
     pull = reflect(gradient) + curvature * reflect(u)
-    # From this lower bound, Newton's steps on 1/|v| rise straight to the multiplier of the rim.
+    # From this lower bound, Newton's steps on 1/|v| rise monotonically to the Lagrange multiplier of |v| = 1.
     multiplier = jnp.maximum(jnp.max(jnp.abs(pull) - curvature), 0)
     for _ in range(_MULTIPLIER_STEPS):
         squares = (pull / (curvature + multiplier)) ** 2

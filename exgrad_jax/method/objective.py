@@ -54,16 +54,19 @@ class Objective:
             )
         if self.labels.ndim == 2:
             chex.assert_equal_shape([self.labels, logits], custom_message="labels must have a column for each class")
-        return Pass(loss, logits, self._conform(statistics) if stateful else None)
+        return Pass(loss, logits, self._like_old_statistics(statistics) if stateful else None)
 
     def gradient(self, params: Tree, inputs: jax.Array, as_written: bool = False) -> Tree:
-        """The gradient of the whole batch's loss. `as_written`, it is one that XLA can merge with the user's own."""
+        """The gradient of the whole batch's loss.
+
+        With `as_written` the convolutions stay as they are, so that XLA can merge this gradient with the user's own.
+        """
         forward = self if as_written else with_fast_convolutions(self)
         grads = jax.grad(lambda p: self.replicas.mean(forward(p, inputs).loss))(params)
         return self.replicas.whole_gradient(grads, params)
 
     def linearize(self, params: Tree, inputs: jax.Array) -> tuple[Pass, Tree, Callable[[jax.Array], Tree]]:
-        """One forward pass, its loss's gradient, and a second way back through it.
+        """One forward pass, its loss's gradient, and a function for another backward pass through it.
 
         That function takes weights w shaped like the logits, and gives the gradient of sum(w * logits).
         """
@@ -85,7 +88,7 @@ class Objective:
             lambda weights: backward(lambda _, logits: self.replicas.mean(jnp.sum(weights * logits))),
         )
 
-    def _conform(self, statistics: Tree) -> Tree:
+    def _like_old_statistics(self, statistics: Tree) -> Tree:
         """The new statistics in the containers and dtypes of the old, so that the optimizer's state keeps its type."""
         (old, structure), new = jax.tree.flatten(self.statistics), jax.tree.leaves(statistics)
         if [jnp.shape(leaf) for leaf in old] != [jnp.shape(leaf) for leaf in new]:

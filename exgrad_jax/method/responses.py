@@ -10,7 +10,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
 from jax.extend.core import ClosedJaxpr
 
 from exgrad_jax.attacks.classifier import margins
@@ -20,7 +19,7 @@ from exgrad_jax.method.trees import Tree, combine, widen
 
 Response = Literal["auto", "probe", "adjoint"]
 
-SMALLEST_PROBE_STEP = 1e-4  # the paper's smallest; keeps warm-up and cosine schedules from measuring nothing
+SMALLEST_PROBE_STEP = 1e-4  # the paper's smallest; a rate near zero, as in a warm-up, would measure only rounding
 _SCALE_FLOOR = 1e-6
 
 
@@ -42,19 +41,17 @@ def probe_program(objective: Objective, params: Tree, inputs: jax.Array, respons
 def probe(
     program: ClosedJaxpr, objective: Objective, params: Tree, candidates: Sequence[Tree | None], step: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """(a, b) for the whole batch, from a virtual step along each candidate. One that is `None` responds with zero."""
+    """(a, b) for the whole batch, from a virtual step along each candidate. One that is `None` gives zero."""
     used = [i for i, candidate in enumerate(candidates) if candidate is not None]
-    # The first row stays put, so the unmoved margin is rounded exactly as the moved ones are.
+    # The first row is no step at all, so that the margin before a step is rounded exactly like those after.
     moves = np.vstack([np.zeros(3), np.eye(3)[used]]).astype(np.float32)
 
-    # Batched weights would turn each convolution into a grouped one, several times slower than taking turns.
-    # Everything is an argument because sequential_vmap cannot close over what an outer vmap has batched.
-    @sequential_vmap
-    def logits_after(move: jax.Array, params: Tree, candidates: Sequence[Tree | None], constants: Tree) -> jax.Array:
+    def logits_after(move: jax.Array) -> jax.Array:
         moved = combine([1, *move], [params, *candidates])
-        return jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(moved))[0]
+        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(moved))[0]
 
-    logits = jax.vmap(logits_after, (0, None, None, None))(-step * moves, params, candidates, program.consts)
+    # A loop, since vmap over the weights would turn each convolution into a grouped one, which is several times slower.
+    logits = jax.lax.map(logits_after, -step * moves)
     scaled = margins(logits, class_numbers(objective.labels))
     scale = _scales(logits[0], objective)
     changes = iter((scaled[1:] - scaled[0]) / scale)
@@ -65,7 +62,7 @@ def probe(
 def adjoint(logits: jax.Array, backward: Callable[[jax.Array], Tree], objective: Objective) -> Tree:
     """h = grad sum_j sigmoid(-b_j) m_j / s_j. For a vanishing step, J's gradient is -<h, g_i> times a positive factor.
 
-    It costs one backward pass and takes no differences, so it holds in 16 bits.
+    It costs one backward pass and takes no differences, so it stays accurate in 16 bits.
     """
     logits, labels = widen(logits), class_numbers(objective.labels)
     scale = _scales(logits, objective)

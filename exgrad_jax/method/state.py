@@ -4,18 +4,24 @@ from typing import Any, NamedTuple
 
 import jax
 
-from exgrad_jax.method.faults import Fault, raise_if_known
 from exgrad_jax.method.trees import Tree
+from exgrad_jax.method.value_checks import ErrorCode, message, raise_if_known
 
 
 class Diagnostics(NamedTuple):
-    """The last step, in float32. A figure is NaN if it needs a pass that the coefficients do not."""
+    """The last step's metrics, in float32. One is NaN if it needs a pass that the coefficients do not."""
 
     beta: jax.Array  # [3]: clean, adv, awp
     p_clean: jax.Array  # <update, g_clean> / |g_clean|^2
     norm_ratio: jax.Array  # |update| / |g_awp|
     adversarial_loss: jax.Array
     adversarial_accuracy: jax.Array  # a share, from 0 to 1
+    error: ErrorCode  # the first check on values that any step has failed; printing the diagnostics shows it
+
+    def __repr__(self) -> str:
+        metrics = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items() if name != "error")
+        text = message(self.error)
+        return f"Diagnostics({metrics})" + (f"\nA step failed, and its update was NaN: {text}" if text else "")
 
 
 class ExGradState(NamedTuple):
@@ -24,23 +30,22 @@ class ExGradState(NamedTuple):
     steps_taken: jax.Array
     attack_key: jax.Array  # raw key data, which unlike a typed key can be put on several hosts
     last_step: Diagnostics
-    first_fault: Fault
     statistics: Tree
 
 
 def diagnostics(opt_state: Any) -> Diagnostics:
-    """The last step's figures, from an optax state or an `nnx.Optimizer`.
+    """The last step's metrics, from an optax state or an `nnx.Optimizer`.
 
-    Outside `jit` it raises the first fault in values that any step has met.
+    Outside `jit` it raises a `ValueError` if any step has met bad values, such as normalised images.
     """
-    state = find_state(opt_state)
-    raise_if_known(_bare(state.first_fault))
-    return _bare(state.last_step)
+    last = _unboxed(find_state(opt_state).last_step)
+    raise_if_known(last.error)
+    return last
 
 
 def model_state(opt_state: Any) -> Tree:
     """The running statistics, from an optax state or an `nnx.Optimizer`; `None` if there are none."""
-    return _bare(find_state(opt_state).statistics)
+    return _unboxed(find_state(opt_state).statistics)
 
 
 def find_state(opt_state: Any) -> ExGradState:
@@ -57,7 +62,7 @@ def is_state(node: Any) -> bool:
     return isinstance(node, ExGradState)
 
 
-def _bare(tree: Tree) -> Tree:
+def _unboxed(tree: Tree) -> Tree:
     """Takes arrays out of the boxes that `nnx.Optimizer` keeps them in, without importing Flax."""
 
     def boxed(node: Any) -> bool:

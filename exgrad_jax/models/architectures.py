@@ -78,7 +78,7 @@ def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
     return Plan(family, Layer("conv1", stem, stem_stride), tuple(residual))
 
 
-class Classifier(nn.Module):
+class ConvNet(nn.Module):
     """The network of a plan. It computes in the dtype of its images, on float32 weights, and gives float32 logits."""
 
     plan: Plan
@@ -166,6 +166,6 @@ def _convolve_and_normalise(conv: Conv, x: jax.Array, train: bool, name: str) ->
     norm = BatchNorm(conv.width, name=name)
     if train:
         return norm(conv(x), train)
-    # With the running statistics folded into the kernel, a GPU does both layers and a ReLU in one.
+    # With the running statistics folded into the kernel, a GPU fuses both layers and a ReLU into one operation.
     factor, offset = norm.affine()
     return conv(x, factor) + offset.astype(x.dtype)

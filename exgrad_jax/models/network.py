@@ -1,41 +1,49 @@
 """One functional form for every model: the built-in ones, and users' own in Linen or NNX."""
 
 import functools
-import importlib
-import sys
-from collections.abc import Callable
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import flax
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
-from exgrad_jax.method.trees import Tree, is_float
-from exgrad_jax.models.architectures import Classifier, Moments, make_plan
+from exgrad_jax.backend import with_products_in
+from exgrad_jax.imports import import_object, is_built_in
+from exgrad_jax.method.modes import mode_arguments, mode_flags
+from exgrad_jax.method.nnx import is_transient, run_model, set_mode
+from exgrad_jax.method.trees import Tree, is_float, widen
+from exgrad_jax.models.architectures import ConvNet, Moments, make_plan
+
+_TRANSIENT_COLLECTIONS = ("intermediates", "cache", "perturbations")  # Linen's; each pass starts without them
+_FORMS = (
+    "A model is an NNX module, a Linen module, (Linen module, variables), or a factory(classes, image_shape, key) "
+    "that returns one of those."
+)
 
 
 class Weights(NamedTuple):
     params: Tree
-    statistics: Tree  # everything that a forward pass updates or only reads, such as BatchNorm's averages
+    statistics: Tree  # everything else that a forward pass updates or reads, such as BatchNorm's averages
 
 
 class Apply(Protocol):
     def __call__(
         self, weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None
     ) -> tuple[jax.Array, Tree]:
-        """The logits and new statistics. With a `key` the model is in training mode; `dtype` lowers its precision."""
+        """The float32 logits and the new statistics.
+
+        With a `key` the model is in training mode. With a `dtype` its convolutions and matrix products run in that.
+        """
 
 
 class Network(NamedTuple):
     init: Callable[[], Weights]
     apply: Apply
     largest_activation: int = 0  # floats for one image, if the model is built in
-
-
-def is_built_in(name: str) -> bool:
-    return ":" not in name
 
 
 def make_network(
@@ -48,95 +56,162 @@ def make_network(
     """
     key, example = jax.random.key(seed), jnp.zeros((2, *image_shape), jnp.float32)
     if isinstance(model, str) and is_built_in(model):
-        return _built_in(Classifier(make_plan(model, image_shape), classes, moments, activation), key, example)
+        return _built_in(ConvNet(make_plan(model, image_shape), classes, moments, activation), key, example)
     if isinstance(model, str):
-        model = _import_factory(model)
+        model = import_object("--model", model)
     if callable(model) and not isinstance(model, nn.Module | nnx.Module):
-        model = model(classes, image_shape, key)
+        model = _call_factory(model, classes, image_shape, key)
     match model:
         case nnx.Module():
             network = _from_nnx(model)
         case nn.Module():
-            network = _from_linen(model, _linen_variables(model, key, example))
-        case (nn.Module() as module, variables):
-            network = _from_linen(module, lambda: variables)
+            network = _from_linen(model, _initialiser(model, key, example), example)
+        case (nn.Module() as module, {"params": _} as variables):
+            network = _from_linen(module, lambda: variables, example)
+        case (nn.Module(), _):
+            raise ValueError("The Linen module's variables have no 'params'. Pass all of them: {'params': ..., ...}.")
         case _:
-            raise ValueError(
-                f"The model is a {type(model).__name__}, but must be an NNX module, a Linen module, or "
-                "(Linen module, variables)."
-            )
-    try:
-        logits, _ = jax.eval_shape(lambda: network.apply(network.init(), example))
-    except TypeError as error:
-        raise ValueError(
-            f"The model cannot be called on images of shape {example.shape}: {error}. An NNX model takes (images), "
-            "and a Linen model (images, train)."
-        ) from error
+            raise ValueError(f"The model is a {type(model).__name__}. {_FORMS}")
+    logits, _ = _shapes(lambda: network.apply(network.init(), example))
     if getattr(logits, "shape", None) != (2, classes):
         raise ValueError(f"For 2 images the model gives {logits}, but the data needs logits of shape (2, {classes}).")
     return network
 
 
-def _import_factory(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    # A console script, unlike `python -m`, does not look in the working directory.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+def model_name(model: Any) -> str:
+    """The name of a model's class or factory, for anything that `make_network` takes."""
+    if isinstance(model, str):
+        return model.rpartition(":")[-1]
+    if isinstance(model, tuple | list) and model:
+        return model_name(model[0])
+    if isinstance(model, functools.partial):
+        return model_name(model.func)
+    return getattr(model, "__name__", type(model).__name__)
+
+
+def _call_factory(factory: Any, *arguments: Any) -> Any:
+    name, parameters = model_name(factory), inspect.signature(factory).parameters
+    required = [parameter for parameter in parameters.values() if parameter.default is parameter.empty]
+    is_linen_class = isinstance(factory, type) and issubclass(factory, nn.Module)
+    if is_linen_class and len(required) != len(arguments) and "image_shape" not in parameters:
+        # Its fields would take the arguments without complaint, whatever they mean.
+        raise ValueError(f"{name} is a Linen class, but an instance is needed, such as {name}(...). {_FORMS}")
     try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"model={name} cannot be imported: {error}. The form is package.module:function.") from error
+        return factory(*arguments)
+    except (TypeError, AttributeError) as error:
+        hint = ""
+        if len(required) == 1 and not isinstance(factory, type):
+            hint = (
+                " A function from images to logits, such as load_model gives, has no weights to train. To start from "
+                "another run's weights, use --init=RUN, or Config(init=RUN) in Python."
+            )
+        raise ValueError(
+            f"The model cannot be called as a factory, with (classes, image_shape, key): {error}. {_FORMS}{hint}"
+        ) from error
 
 
-def _linen_variables(module: nn.Module, key: jax.Array, example: jax.Array) -> Callable[[], Any]:
-    # Under jit it is traced once, and the forward pass is dropped, since only its shapes matter.
-    return functools.partial(jax.jit(lambda key: module.init(key, jnp.zeros_like(example), train=False)), key)
-
-
-def _split(variables: Any) -> Weights:
-    return Weights(variables["params"], {name: value for name, value in variables.items() if name != "params"})
-
-
-def _run_linen(module: nn.Module, weights: Weights, images: jax.Array, key: jax.Array | None, **options: Any) -> Any:
-    variables = {"params": weights.params, **weights.statistics}
-    if key is None:
-        return module.apply(variables, images, train=False, **options), weights.statistics
-    return module.apply(variables, images, train=True, **options, rngs=key, mutable=list(weights.statistics))
-
-
-def _built_in(module: Classifier, key: jax.Array, example: jax.Array) -> Network:
+def _built_in(module: ConvNet, key: jax.Array, example: jax.Array) -> Network:
     def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
         return _run_linen(module, weights, images, key, dtype=dtype)
 
-    variables = _linen_variables(module, key, example)
+    variables = _initialiser(module, key, example)
     return Network(lambda: _split(variables()), apply, module.plan.largest_activation(example.shape[1:]))
 
 
-def _from_linen(module: nn.Module, variables: Callable[[], Any]) -> Network:
-    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
-        return _run_linen(module, weights._replace(params=_cast(weights.params, dtype)), _cast(images, dtype), key)
+def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Array) -> Network:
+    def weights() -> Weights:
+        return _split(variables())
 
-    return Network(lambda: _split(variables()), apply)
+    # A collection that `sow` fills has other shapes after a pass on another number of images. Statistics do not.
+    before = after = _shapes(weights).statistics
+    if set(before) - {"batch_stats"}:
+        _, after = _shapes(lambda: _run_linen(module, weights(), jnp.repeat(example, 2, 0), jax.random.key(0)))
+    sown = [name for name in before if jax.tree.map(jnp.shape, before[name]) != jax.tree.map(jnp.shape, after[name])]
+    return _users_network(lambda: _split(variables(), sown), functools.partial(_run_linen, module))
 
 
 def _from_nnx(model: nnx.Module) -> Network:
-    kinds = (nnx.Param, nnx.RngKey, nnx.RngCount, ...)
-    graph, *parts = nnx.split(model, *kinds)
-    params, keys, counts, statistics = nnx.as_pure(parts)
+    graph, *parts = nnx.split(model, nnx.Param, nnx.RngKey, nnx.Any(nnx.RngCount, is_transient), ...)
+    params, keys, constants, statistics = nnx.as_pure(parts)
 
-    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
+    def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
         # The random streams start from the step's key, so they need no place in a checkpoint.
         streams, structure = jax.tree.flatten(keys)
         if key is not None:
             streams = [jax.random.split(jax.random.fold_in(key, i), old.shape) for i, old in enumerate(streams)]
-        state = (_cast(weights.params, dtype), jax.tree.unflatten(structure, streams), counts, weights.statistics)
-        merged = nnx.merge(graph, *state, copy=True)
-        merged.eval() if key is None else merged.train()
-        logits = merged(_cast(images, dtype))  # type: ignore[operator]
-        return logits, nnx.as_pure(nnx.split(merged, *kinds)[-1])
+        merged = nnx.merge(graph, *weights, jax.tree.unflatten(structure, streams), constants, copy=True)
+        set_mode(merged, training=key is not None)
+        return run_model(merged, images, parts[-1], training=key is not None)
 
-    return Network(lambda: Weights(params, statistics), apply)
+    return _users_network(lambda: Weights(params, statistics), forward)
 
 
-def _cast(tree: Tree, dtype: Any) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if dtype and is_float(leaf) else leaf, tree)
+def _users_network(weights: Callable[[], Weights], forward: Callable[..., Any]) -> Network:
+    """Holds a user's model to float32 weights and logits, and runs its products in the dtype that is asked for."""
+
+    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
+        weights = jax.tree.map(jnp.asarray, weights)  # NNX would update NumPy arrays in place
+        try:
+            logits, statistics = with_products_in(dtype, forward)(weights, images, key)
+        except flax.errors.FlaxError as error:
+            raise _explain(error, training=key is not None) from error
+        return jax.tree.map(widen, logits), statistics
+
+    return Network(lambda: jax.tree.map(_to_float32, weights()), apply)
+
+
+def _to_float32(leaf: Any) -> jax.Array:
+    array = jnp.asarray(leaf)
+    return array.astype(jnp.float32) if is_float(array) else array
+
+
+def _shapes(function: Callable[[], Any]) -> Any:
+    """`jax.eval_shape`, for a function that runs a user's model for the first time."""
+    try:
+        return jax.eval_shape(function)
+    except (TypeError, flax.errors.FlaxError) as error:
+        raise _explain(error, training=False) from error
+
+
+def _explain(error: Exception, training: bool) -> ValueError:
+    advice = "It is called with NHWC images alone, and with its mode if it takes an argument such as `train`."
+    if not training and isinstance(error, flax.errors.InvalidRngError):
+        advice = "It must not be random there: give __call__ a `train` argument, and use deterministic=not train."
+    if not training and isinstance(error, flax.errors.ModifyScopeVariableError):
+        advice = "It must change nothing there: give __call__ a `train` argument, and use_running_average=not train."
+    cause = str(error).partition(" (https://")[0].rstrip(".")
+    return ValueError(f"The model fails in {'training' if training else 'evaluation'} mode: {cause}. {advice}")
+
+
+def _in_mode(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """A Linen module with fields such as `train` set for this mode, and the arguments that its call needs for it."""
+    call: Any = module.layers[0] if isinstance(module, nn.Sequential) else module  # it passes keywords to that layer
+    arguments = mode_arguments(call, training)
+    fields: dict[str, Any] = {
+        name: value
+        for name, value in mode_flags(training).items()
+        if name not in arguments and isinstance(vars(module).get(name, ...), bool | None)
+    }
+    kinds = [parameter.kind for parameter in inspect.signature(call).parameters.values()]
+    if not arguments and not fields and inspect.Parameter.VAR_KEYWORD in kinds:
+        arguments = {"train": training}
+    return module.clone(**fields), arguments
+
+
+def _initialiser(module: nn.Module, key: jax.Array, example: jax.Array) -> Callable[[], Any]:
+    module, arguments = _in_mode(module, training=False)
+    # Under jit it is traced once, and the forward pass is dropped, since only its shapes matter.
+    return functools.partial(jax.jit(lambda key: module.init(key, jnp.zeros_like(example), **arguments)), key)
+
+
+def _split(variables: Any, sown: Sequence[str] = ()) -> Weights:
+    variables, left_out = flax.core.unfreeze(variables), ("params", *_TRANSIENT_COLLECTIONS, *sown)
+    return Weights(variables["params"], {name: value for name, value in variables.items() if name not in left_out})
+
+
+def _run_linen(module: nn.Module, weights: Weights, images: jax.Array, key: jax.Array | None, **options: Any) -> Any:
+    module, arguments = _in_mode(module, training=key is not None)
+    variables = {"params": weights.params, **weights.statistics}
+    mutable = [*_TRANSIENT_COLLECTIONS, *(() if key is None else weights.statistics)]
+    logits, new = module.apply(variables, images, **arguments, **options, rngs=key, mutable=mutable)
+    return logits, {name: flax.core.unfreeze(new.get(name, old)) for name, old in weights.statistics.items()}

@@ -1,1 +1,1 @@
-"""Tables, figures and a page, from run folders alone and without JAX."""
+"""Tables, plots and a page, from run folders alone."""

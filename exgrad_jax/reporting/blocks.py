@@ -2,34 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from exgrad_jax.reporting.runs import Finished
-from exgrad_jax.training.config import Config, flag
-from exgrad_jax.training.console import threat_text
-from exgrad_jax.training.history import SELECTION
+from exgrad_jax.console import threat_text
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.reporting.runs import FinishedRun
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.defaults import BETAS
+from exgrad_jax.runs.metrics import SELECTION
+from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
 
-METHODS = {
-    "pgd-at": "PGD-AT",
-    "trades": "TRADES",
-    "awp": "AWP",
-    "trades-awp": "TRADES-AWP",
-    "exgrad": "ExGrad",
-    "trades-exgrad": "TRADES-ExGrad",
-}
-_DEFAULTS = {flag(name): value for name, value in (Config().settings() | {"trades_lambda": 6.0}).items()}
-_OF_BLOCK = ("test images", "--model", "--norm", "--epsilon", "--select")
-_IN_NAME = {
-    "--radius": "R",
-    "--trades-lambda": "lambda",
-    "--beta-clean": "beta_clean",
-    "--beta-adv": "beta_adv",
-    "--beta-awp": "beta_awp",
-}
-_HASHES = ("train images", "val images", "test images", "extra images", "model shapes")
-# Test curves change no weight, so they are named only where nothing else tells two rows apart.
-_SAID_ELSEWHERE = {*_OF_BLOCK, *_IN_NAME, "--method", "--match-norm", "--test-curves", "--test-size"}
+_OF_BLOCK = ("test images", "model", "norm", "epsilon", "select")
+_IN_NAME = {"radius": "R", "trades_lambda": "lambda"} | {name: name for name in BETAS}
+_SAID_ELSEWHERE = {*_OF_BLOCK, *_IN_NAME, "name", "method", "method name", "coefficients", "match_norm"}
+# These change no weight, so they are named only where nothing else tells two rows apart. So are fingerprints.
+_MINOR = {"test_curves", "test_size"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +25,16 @@ class Group:
     """The seeds of one setting."""
 
     label: str
-    runs: list[Finished]
+    runs: list[FinishedRun]
 
     @property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         return self.runs[0].record
+
+    @property
+    def is_exgrad(self) -> bool:
+        """Whether the method mixes its gradients, or would if --beta-* had not fixed them."""
+        return None in self.record.coefficients or sum(map(bool, self.record.coefficients)) > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,70 +51,82 @@ class Block:
         return f"{self.title}. {self.recipe}.\nCheckpoint chosen by {self.chosen_by}."
 
 
-def arrange(settings: list[list[Finished]]) -> list[Block]:
+def arrange(settings: list[list[FinishedRun]]) -> list[Block]:
     members = collections.defaultdict(list)
     for runs in sorted(settings, key=lambda runs: _order(runs[0])):
         members[tuple(map(runs[0].setting.get, _OF_BLOCK))].append(runs)
     return [_block(own, [runs[0] for runs in settings]) for own in members.values()]
 
 
-def _block(settings: list[list[Finished]], everything: list[Finished]) -> Block:
+def _block(settings: list[list[FinishedRun]], everything: list[FinishedRun]) -> Block:
     firsts = [runs[0] for runs in settings]
     record, differing = firsts[0].record, _differing(firsts)
-    labels = [_label(run, differing) for run in firsts]
-    groups = [
-        Group(label + (", with test curves" if labels.count(label) > 1 and runs[0].record["test_curves"] else ""), runs)
-        for label, runs in zip(labels, settings, strict=True)
-    ]
-    shared = {name: value for run in firsts for name, value in _used(run).items() if name not in differing}
-    namesakes = _differing([run for run in everything if run.record["dataset"]["name"] == record["dataset"]["name"]])
-    recipe = [
-        _text(name, value)
-        for name, value in shared.items()
-        if (name in namesakes if name in _HASHES else name not in _SAID_ELSEWHERE and value != _DEFAULTS[name])
-        or name == "--epochs"
-    ]
-    title = f"{record['dataset']['name']}, {record['model']}, {threat_text(record['norm'], record['epsilon'])}"
-    return Block(title, ", ".join(recipe), SELECTION[record["select"]], groups)
+    major = {name for name in differing - _MINOR if not name.endswith("fingerprint")}
+    labels = [run.record.config.name or ", ".join([_name(run.record), *_texts(run, major)]) for run in firsts]
+    groups = []
+    for label, runs in zip(labels, settings, strict=True):
+        namesakes = [run for run, other in zip(firsts, labels, strict=True) if other == label]
+        more = _texts(runs[0], _differing(namesakes))
+        if len({_name(run.record) for run in namesakes}) > 1:
+            more.insert(0, _name(runs[0].record))
+        groups.append(Group(", ".join([label, *more]), runs))
+
+    # The hash of a part of the data is shown if another block has other images under the same name.
+    hashes = _differing([run for run in everything if run.record.dataset.name == record.dataset.name])
+    shared = {"epochs", "init weights", *(name for name in hashes if name.endswith(" images"))}
+    shared = shared.union(*(run.record.config.changes() for run in firsts)) - differing - _MINOR
+    recipe = dict.fromkeys(text for run in firsts for text in _texts(run, shared, also={"test images"}))
+    model, threat = record.model.removeprefix(FROM_PYTHON), threat_text(record.config.norm, record.config.epsilon)
+    return Block(
+        f"{record.dataset.name}, {model}, {threat}", ", ".join(recipe), SELECTION[record.config.select], groups
+    )
 
 
-def _label(run: Finished, differing: set[str]) -> str:
-    used = _used(run)
-    words = [
-        f"{short}={used[name]}".removesuffix(".0") for name, short in _IN_NAME.items() if used.get(name) is not None
-    ]
-    words += ["norm-matched"] if used["--match-norm"] else []
-    words += [_text(name, value) for name, value in used.items() if name in differing - _SAID_ELSEWHERE]
-    return ", ".join([METHODS[used["--method"]], *words])
+def _name(record: RunRecord) -> str:
+    """A row's name if the user gave none: the method's, with the settings that the paper names its rows by."""
+    config = record.config
+    model = f" ({record.model.removeprefix(FROM_PYTHON)})" if record.model.startswith(FROM_PYTHON) else ""
+    values = {short: getattr(config, name) for name, short in _IN_NAME.items()}
+    words = [f"{short}={value}".removesuffix(".0") for short, value in values.items() if value is not None]
+    if not is_built_in(config.method) and None not in record.coefficients and record.coefficients != (0, 1, 0):
+        words.append(f"beta={record.coefficients}")
+    return ", ".join([record.method_name + model, *words, *(["norm-matched"] if config.match_norm else [])])
 
 
-def _used(run: Finished) -> dict[str, Any]:
-    """Without the settings that the method ignores."""
-    return {name: value for name, value in run.setting.items() if value is not None or _DEFAULTS[name] is None}
+def _differing(runs: Sequence[FinishedRun]) -> set[str]:
+    """A setting that one run ignores and another leaves at its default is no difference."""
+    settings, changed = [run.setting for run in runs], set().union(*(run.record.config.changes() for run in runs))
+    found = set()
+    for name in set().union(*settings):
+        values = {repr(setting.get(name)) for setting in settings}
+        if len(values - {"None"} if hasattr(Config, name) and name not in changed else values) > 1:
+            found.add(name)
+    return found
 
 
-def _differing(runs: Sequence[Finished]) -> set[str]:
-    values = collections.defaultdict(set)
-    for run in runs:
-        for name, value in _used(run).items():
-            values[name].add(repr(value))
-    return {name for name, seen in values.items() if len(seen) > 1}
+def _texts(run: FinishedRun, names: set[str], also: Iterable[str] = ()) -> list[str]:
+    """The run's values of these settings, less those that its name or its block's title says."""
+    shown = names - (_SAID_ELSEWHERE - set(also))
+    return [text for name, value in run.setting.items() if name in shown and (text := _text(name, value))]
 
 
-def _text(name: str, value: Any) -> str:
-    if name in _HASHES:
+def _text(name: str, value: Any) -> str | None:
+    if value is None or name == "test_curves":
+        return "with test curves" if value else None
+    if not hasattr(Config, name):  # a hash
         return f"{name} {value[:8]}"
-    shown = " ".join(map(str, value)) or "none" if isinstance(value, list) else "default" if value is None else value
-    return f"{name.removeprefix('--')}={shown}"
+    shown = " ".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value).removeprefix(FROM_PYTHON)
+    return f"{name.replace('_', '-')}={shown}"
 
 
-def _order(run: Finished) -> tuple[Any, ...]:
-    """As in the paper, whatever the order in which the folders were given."""
-    record = run.record
-    betas = [record[name] for name in ("beta_clean", "beta_adv", "beta_awp")]
+def _order(run: FinishedRun) -> tuple[Any, ...]:
+    """As in the paper, whatever the order of the folders: plain methods, then AWP, ExGrad and its controls."""
+    record, config = run.record, run.record.config
+    betas = [getattr(config, name) for name in BETAS]
+    family = 2 if Group("", [run]).is_exgrad else bool(record.coefficients[2])
     return (
-        (record["dataset"]["name"], record["model"], record["norm"], record["epsilon"], record["select"]),
-        (list(METHODS).index(record["method"]), record["match_norm"], [beta is not None for beta in betas]),
-        ([-(beta or 0) for beta in betas], record["radius"] or 0, record["trades_lambda"] or 0),
+        (record.dataset.name, record.model, config.norm, config.epsilon, config.select),
+        (family, record.method_name, config.match_norm, [beta is not None for beta in betas]),
+        ([-(beta or 0) for beta in betas], config.radius or 0, config.trades_lambda or 0),
         [(0, value) if isinstance(value, int | float) else (1, str(value)) for value in run.setting.values()],
     )

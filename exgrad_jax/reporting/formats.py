@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from exgrad_jax.reporting import published
-from exgrad_jax.reporting.runs import Finished
+from exgrad_jax.reporting.runs import FinishedRun
 from exgrad_jax.reporting.tables import Row, Table, spread
 
 _LATEX = {
@@ -25,14 +25,14 @@ class Layout:
 
     table: Table
     header: list[str]
-    sections: list[tuple[str, list[tuple[list[str], list[Finished]]]]]  # a line of the paper's has no runs
+    sections: list[tuple[str, list[tuple[list[str], list[FinishedRun]]]]]  # a line of the paper's has no runs
     notes: list[str]
 
 
 def lay_out(table: Table, left_out: list[str]) -> Layout:
     notes = list(dict.fromkeys(note for _, rows in table.sections for row in rows for note in row.notes))
 
-    def lines(row: Row) -> Iterator[tuple[list[str], list[Finished]]]:
+    def lines(row: Row) -> Iterator[tuple[list[str], list[FinishedRun]]]:
         marks = "".join(f" [{notes.index(note) + 1}]" for note in row.notes)
         cells = [_cell(row.cells.get(name), table.decimals[name]) for name in table.columns]
         yield [row.label + marks, str(len(row.runs)), f"{row.images:,}", *cells], row.runs

@@ -1,4 +1,4 @@
-"""Writing a report: one page that needs no other file, and beside it the tables and figures."""
+"""Writing a report: one page that needs no other file, and beside it the tables and plots."""
 
 import base64
 import os
@@ -10,17 +10,17 @@ import jinja2
 import matplotlib
 
 from exgrad_jax import __version__
-from exgrad_jax.reporting import figures, formats
+from exgrad_jax.reporting import formats, plots
 from exgrad_jax.reporting.blocks import Block, arrange
 from exgrad_jax.reporting.placing import place
 from exgrad_jax.reporting.runs import read_runs
 from exgrad_jax.reporting.tables import make_tables
 
-_FIGURES = {
-    "radius": ("Clean against robust accuracy", figures.by_radius),
-    "figure2": ("Accuracy by epoch (the paper's Figure 2)", figures.learning_curves),
-    "figure3": ("The clean gradient's part (the paper's Figure 3)", figures.coefficient_curves),
-    "examples": ("Adversarial images", figures.examples),
+_PLOTS = {
+    "radius": ("Clean against robust accuracy", plots.by_radius),
+    "figure2": ("Accuracy by epoch (the paper's Figure 2)", plots.learning_curves),
+    "figure3": ("The clean gradient's part (the paper's Figure 3)", plots.coefficient_curves),
+    "examples": ("Adversarial images", plots.examples),
 }
 
 
@@ -39,7 +39,7 @@ def _write(blocks: list[Block], left_out: list[str], out: Path) -> None:
         texts = {"md": formats.as_markdown(layout), "tex": formats.as_latex(layout)}
         for suffix, text in (texts | {"csv": formats.as_csv(layout.table, left_out)}).items():
             (out / f"{layout.table.name}.{suffix}").write_text(text, "utf-8")
-    pictures = {title: _draw(name, blocks, out) for name, (title, _) in _FIGURES.items()}
+    pictures = {title: _draw(name, blocks, out) for name, (title, _) in _PLOTS.items()}
     runs = [(block, group, run) for block in blocks for group in block.groups for run in group.runs]
     numbers = {run: number for number, (_, _, run) in enumerate(runs, 1)}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
@@ -50,10 +50,10 @@ def _write(blocks: list[Block], left_out: list[str], out: Path) -> None:
 
 
 def _draw(name: str, blocks: list[Block], out: Path) -> list[tuple[str, str]]:
-    """Saves the figures of one kind, and gives each one's title and its PNG in base 64."""
+    """Saves the plots of one kind, and gives each one's title and its PNG in base 64."""
     pictures: list[tuple[str, str]] = []
-    with matplotlib.rc_context(figures.STYLE):
-        for figure in (figure for block in blocks for figure in _FIGURES[name][1](block)):
+    with matplotlib.rc_context(plots.STYLE):
+        for figure in (figure for block in blocks for figure in _PLOTS[name][1](block)):
             path = out / f"{name}-{len(pictures) + 1}.png"
             figure.savefig(path, dpi=130)
             figure.set_layout_engine("none")  # it is laid out now, which took half the time

@@ -3,14 +3,13 @@
 import hashlib
 from pathlib import Path
 
-from exgrad_jax.training.run import check_folder, write_whole
+from exgrad_jax.runs.files import write_whole
 
 _MANIFEST = ".report-files"
 
 
 def place(new: Path, out: Path) -> None:
     """Copies the files of `new` to `out`, and removes an earlier report's, which would pass for this one's."""
-    check_folder(out)
     known = (out / _MANIFEST).read_text().splitlines() if (out / _MANIFEST).exists() else []
     listed = {out / Path(line.partition(" ")[2]).name for line in known}
     earlier = {path for path in listed if path.is_file() and _entry(path) in known}

@@ -1,23 +1,22 @@
 """The paper's results (Ye et al., arXiv:2610.30018), and whether a run followed the recipe that gave them."""
 
-import dataclasses
 import re
 from typing import Any
 
-from exgrad_jax.reporting.runs import Finished
-from exgrad_jax.training.config import INCIDENTAL, Config
-from exgrad_jax.training.verdicts import HEADLINE
+from exgrad_jax.reporting.runs import FinishedRun
+from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.runs.results import HEADLINE
 
 LABEL = "the paper's, chosen on the test set"
 
-_CIFAR = Config(model="wrn-28-4", epochs=200, augment="crop,flip", epsilon=8 / 255)
-_RECIPES = {
+# Recipes and rows are spelled as their changes from the defaults.
+_CIFAR = {"model": "wrn-28-4", "epochs": 200, "augment": "crop,flip", "epsilon": 8 / 255}
+_RECIPES: dict[str, dict[str, Any]] = {
     "cifar10": _CIFAR,
-    "cifar10-wide": dataclasses.replace(_CIFAR, model="wrn-34-10"),
+    "cifar10-wide": _CIFAR | {"model": "wrn-34-10"},
     "cifar100": _CIFAR,
-    "imagenet100": dataclasses.replace(
-        _CIFAR, augment="resized-crop,flip", epsilon=4 / 255, attack_steps=2, eval_attack_steps=10
-    ),
+    "imagenet100": _CIFAR
+    | {"augment": "resized-crop,flip", "epsilon": 4 / 255, "attack_steps": 2, "eval_attack_steps": 10},
 }
 _ROWS: dict[str, dict[str, Any]] = {
     "PGD-AT": {"method": "pgd-at"},
@@ -77,47 +76,48 @@ _ACCURACY: dict[str, dict[str, tuple[float, ...]]] = {
 _COEFFICIENTS = {"R 0.8": (0.732, 0.0, 0.943), "R 1.0": (0.270, 0.92, 1.083), "R 1.2": (0.145, 22.28, 1.217)}
 # The sizes and classes are judged by the images that they gave.
 _OF_DATA = ("train_size", "val_size", "test_size", "image_size", "class_count")
-_FREE = (*INCIDENTAL, *_OF_DATA, "seed", "select", "test_curves")
+_FREE = (*_OF_DATA, "seed", "select", "test_curves")
 
 
-def accuracy(run: Finished, images: int) -> dict[str, float]:
+def accuracy(run: FinishedRun, images: int) -> dict[str, float]:
     """The paper's figures for this run's row, if it has them and ours are on the whole test set; else nothing."""
     block, row = place(run)
-    whole = images == run.record["dataset"]["images"]["test"]
+    whole = images == run.record.dataset.images["test"]
     return dict(zip(HEADLINE, _ACCURACY.get(block, {}).get(row, ()), strict=False)) if whole else {}
 
 
-def coefficients(run: Finished) -> dict[str, float]:
+def coefficients(run: FinishedRun) -> dict[str, float]:
     block, row = place(run)
     figures = _COEFFICIENTS.get(row, ()) if block == "cifar10" else ()
     return dict(zip(("p_clean", "p_clean_below_zero", "norm_ratio"), figures, strict=False))
 
 
-def place(run: Finished) -> tuple[str, str]:
+def place(run: FinishedRun) -> tuple[str, str]:
     """The paper's block and row whose full recipe this run followed, or empty names."""
-    data, ours = _data(run.record), _essence(Config.from_settings(run.record))
+    data, ours = _data(run.record), _changes(run.record)
     for block, recipe in _RECIPES.items():
         if block.removesuffix("-wide") == data:
             for row, changes in _ROWS.items():
-                if ours == _essence(dataclasses.replace(recipe, **changes)):
+                if ours == {
+                    name: value for name, value in (recipe | changes).items() if (name, value) != ("radius", 1)
+                }:
                     return block, row
     return "", ""
 
 
-def _data(record: dict[str, Any]) -> str | None:
-    data, classes = record["dataset"], record["classes"]
-    train, test = data["images"]["train"], data["images"]["test"]
-    if data["name"] == f"cifar{len(classes)}" and data["image_shape"] == [32, 32, 3]:
-        return data["name"] if 49_000 <= train <= 50_000 and test == 10_000 else None
+def _data(record: RunRecord) -> str | None:
+    data, classes, config = record.dataset, record.classes, record.config
+    train, test = data.images["train"], data.images["test"]
+    if data.name == f"cifar{len(classes)}" and data.image_shape == (32, 32, 3):
+        return data.name if 49_000 <= train <= 50_000 and test == 10_000 else None
     is_imagenet = len(classes) == 100 and all(re.fullmatch(r"n\d{8}", name) for name in classes)
-    is_whole = record["train_size"] is None and record["val_size"] is None and train > 100_000 and test == 5000
-    return "imagenet100" if is_imagenet and is_whole and data["image_shape"] == [224, 224, 3] else None
+    is_whole = config.train_size is None and config.val_size is None and train > 100_000 and test == 5000
+    return "imagenet100" if is_imagenet and is_whole and data.image_shape == (224, 224, 3) else None
 
 
-def _essence(config: Config) -> dict[str, Any]:
-    """Equal for two spellings of one recipe. bfloat16 and the adjoint are not the paper's method."""
-    settings = config.settings() | dict.fromkeys(_FREE) | {"precision": config.precision == "bfloat16"}
-    settings["response"] = settings["response"] == "adjoint"
-    if config.step_size == 2 / 255 and config.attack_steps == 10:
-        settings["step_size"] = None
-    return settings
+def _changes(record: RunRecord) -> dict[str, Any]:
+    """Equal for two spellings of one recipe. bfloat16, the adjoint and --init are not the paper's method."""
+    same = [("precision", "float32"), ("precision", "mixed"), ("response", "probe")]
+    same += [("step_size", 2 / 255)] if record.config.attack_steps == 10 else []  # type: ignore[list-item]
+    changes = record.config.changes() | ({"init": record.init_weights} if record.init_weights else {})
+    return {name: value for name, value in changes.items() if name not in _FREE and (name, value) not in same}

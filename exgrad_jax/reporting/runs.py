@@ -1,5 +1,6 @@
 """Finding the runs to report, and pooling those that differ in the seed alone."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -7,33 +8,37 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from exgrad_jax.training import identity
-from exgrad_jax.training.history import Line
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.verdicts import HEADLINE, own_evaluations
+from exgrad_jax.runs.fingerprint import Fingerprint
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.metrics import EpochMetrics
+from exgrad_jax.runs.record import RunRecord, short_hash
+from exgrad_jax.runs.results import HEADLINE, Evaluation, own_evaluations
+
+_WEIGHTS = "initial weights fingerprint"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Finished:
+class FinishedRun:
     """What a finished run's folder says."""
 
     path: Path
-    record: identity.Record
-    history: list[Line]
+    record: RunRecord
+    history: list[EpochMetrics]
     checkpoint: str
-    evaluations: dict[int, dict[str, Any]]  # of the chosen checkpoint under the run's own threat, by their images
+    evaluations: dict[int, Evaluation]  # of the chosen checkpoint under the run's own threat, by their images
+    tags: dict[str, str] = dataclasses.field(default_factory=dict)  # equal where the runs' fingerprints match
 
     @property
     def seed(self) -> int:
-        return int(self.record["seed"])
+        return self.record.config.seed
 
     @property
     def setting(self) -> dict[str, Any]:
-        """All that can change the results, but the seed."""
-        return {name: value for name, value in identity.science(self.record).items() if name != "--seed"}
+        """All that tells one row from another."""
+        return self.record.identity | self.tags | {"name": self.record.config.name, "seed": None}
 
 
-def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finished]], list[str]]:
+def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[FinishedRun]], list[str]]:
     """The runs of each setting in the order of their seeds, and a line for each run that is left out."""
     folders: dict[Path, Run] = {}
     for path in paths:
@@ -43,41 +48,55 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finish
 
     finished, left_out = [], []
     for run in folders.values():
-        record, results, history = run.record(), run.results(), run.metrics()
-        if not results.get("finished"):
-            left_out.append(
-                f"{run.path} is left out: it is unfinished, after {len(history)} of {record['epochs']} epochs."
-            )
-            continue
-        if [line["epoch"] for line in history] != list(range(1, record["epochs"] + 1)):
-            raise ValueError(
-                f"{run.path / 'metrics.jsonl'} must have each of the run's {record['epochs']} epochs once."
-            )
-        evaluations = {entry["images"]: entry for entry in own_evaluations(results)}
-        finished.append(Finished(run.path.absolute(), record, history, results["checkpoint"], evaluations))
+        record, history = run.record(), run.metrics()
+        if run.is_finished():
+            evaluations = {entry["images"]: entry for entry in own_evaluations(run)}
+            finished.append(FinishedRun(run.path.absolute(), record, history, run.results()["checkpoint"], evaluations))
+        else:
+            progress = f"{len(history)} of {record.config.epochs} epochs"
+            left_out.append(f"{run.path} is left out: it is unfinished, after {progress}.")
     if not finished:
         raise ValueError(f"No run has finished, so there is nothing to report. {left_out[0]}")
 
-    settings: dict[str, dict[int, Finished]] = {}
+    _tag(finished)
+    settings: dict[str, dict[int, FinishedRun]] = {}
     for one in sorted(finished, key=_thoroughness, reverse=True):
-        kept = settings.setdefault(json.dumps(one.setting), {}).setdefault(one.seed, one)
+        kept = settings.setdefault(json.dumps(one.setting, sort_keys=True), {}).setdefault(one.seed, one)
         if kept is not one:
             left_out.append(f"{one.path} is left out: it has the settings and the seed of {kept.path}.")
     return [[seeds[seed] for seed in sorted(seeds)] for seeds in settings.values()], left_out
+
+
+def _tag(runs: list[FinishedRun]) -> None:
+    """Tags each fingerprint after the first one that it matches."""
+    seen: dict[str, list[Fingerprint]] = collections.defaultdict(list)
+    for run in runs:
+        for name, fingerprint in run.record.fingerprints.items():
+            seen[name].append(fingerprint)
+            run.tags[f"{name} fingerprint"] = short_hash(next(filter(fingerprint.matches, seen[name])).values)
+
+    # Freshly initialised objects differ because their seeds do, unless two with the same seed differ as well.
+    fresh = collections.defaultdict(list)
+    for run in (run for run in runs if run.record.untrained):
+        fresh[json.dumps(run.setting | {_WEIGHTS: None}, sort_keys=True)].append(run)
+    for alike in fresh.values():
+        if len({(run.seed, run.tags[_WEIGHTS]) for run in alike}) == len({run.seed for run in alike}):
+            for run in alike:
+                del run.tags[_WEIGHTS]
 
 
 def _find(run: Run) -> Iterator[Run]:
     if run.exists():
         yield run
     elif run.path.is_dir():
-        for child in sorted(run.path.iterdir()):
+        for child in sorted(filter(Path.is_dir, run.path.iterdir())):
             # Beside the runs there may be an exported model's config.json, or a link that leads in a circle.
             is_run = any((child / name).exists() for name in ("metrics.jsonl", "results.json"))
             if is_run or not (child.is_symlink() or Run(child).exists()):
                 yield from _find(Run(child))
 
 
-def _thoroughness(run: Finished) -> list[int]:
+def _thoroughness(run: FinishedRun) -> list[int]:
     """Which of two copies to keep. It must not look at their accuracies."""
     return [
         max((images for images, entry in run.evaluations.items() if entry[name] is not None), default=0)

@@ -1,1 +1,1 @@
-"""The trainer, its run folder, and the evaluation of a run."""
+"""The trainer: setting a run up, the step, and the loop over epochs."""

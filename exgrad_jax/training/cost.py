@@ -1,34 +1,46 @@
-"""The work of a run, counted in forward passes: an input gradient costs two, and a parameter gradient three."""
+"""The work of a run, counted in forward passes: an input gradient costs two, and a weight gradient three."""
 
-import functools
-import time
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
 from exgrad_jax.attacks.checks import TARGETS
 from exgrad_jax.backend.programs import product_flops
-from exgrad_jax.method.coefficients import make_domain
-from exgrad_jax.models.network import Network
-from exgrad_jax.training.config import Config
+from exgrad_jax.models.network import Network, Weights
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.training.components import Components
+from exgrad_jax.training.step import TrainStep
 
 _FEWEST_APGD_IMAGES = 10
+_WIDTH = 2**15  # of a layer that is only traced; beside it, the products of a loss or an attack count for nothing
 
 
-def passes_per_step(config: Config) -> int:
-    domain = make_domain(config.radius, config.coefficients)
-    clean, _, awp = domain.used
-    candidates = 3 * clean + (6 if config.is_trades else 3) * (1 + (awp or config.match_norm))
-    adjoint = config.response == "adjoint" or config.precision == "bfloat16"
-    responses = 0 if not domain.free else 2 if adjoint else 1 + sum(domain.used)
-    return 2 * config.attack_steps + config.is_trades + candidates + responses + bool(config.ema)
+def passes_per_step(components: Components, image_shape: tuple[int, ...] = (32, 32, 3), classes: int = 10) -> int:
+    """Counted from the step's program. The number does not depend on the model, so a one-layer one stands in."""
+
+    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
+        scale, kernel = weights.params
+        features = (images.mean((1, 2, 3))[:, None] * scale[None]).astype(dtype or jnp.float32)
+        outputs = (features @ kernel.astype(features.dtype)).astype(jnp.float32)
+        return outputs[:, jnp.arange(classes) % _WIDTH], outputs.mean()
+
+    network = Network(lambda: Weights((jnp.ones(_WIDTH), jnp.ones((_WIDTH, _WIDTH))), jnp.zeros(())), apply)
+    config = components.config.updated(freeze=None)
+    step = TrainStep(dataclasses.replace(components, config=config, optimizer=optax.sgd), network, 1)
+    state = jax.eval_shape(lambda: step.init(network.init()))
+    pixels = jax.ShapeDtypeStruct((config.batch_size, *image_shape), jnp.uint8)
+    program = jax.make_jaxpr(step.step)(state, pixels, jnp.zeros(config.batch_size, jnp.int32))
+    return round(product_flops(program.jaxpr) / (config.batch_size * forward_flops(network, image_shape)))
 
 
-def training_passes(config: Config, images_per_epoch: int) -> int:
+def training_passes(components: Components, record: RunRecord) -> int:
     """Of single images, over the whole run."""
-    return config.epochs * images_per_epoch * passes_per_step(config)
+    images = record.config.epochs * record.steps_per_epoch * record.images_per_step
+    return images * passes_per_step(components, record.dataset.image_shape, len(record.classes))
 
 
 def apgd_images(config: Config, train_images: int, classes: int, test_images: int) -> int:
@@ -46,22 +58,3 @@ def forward_flops(network: Network, image_shape: tuple[int, ...]) -> int:
     with jax.default_matmul_precision("highest"):
         program = jax.make_jaxpr(network.apply)(jax.eval_shape(network.init), jnp.zeros((1, *image_shape)))
     return product_flops(program.jaxpr)
-
-
-def rough_seconds(flops: float) -> float:
-    """The time that this much work takes on one device, if it goes at two thirds of the speed of a matrix product."""
-    return flops / (_usual_rate() * 2 / 3)
-
-
-def product_rate(dtype: Any = np.float32) -> float:
-    """The FLOP/s of a large matrix product on one device: the most that a convolution could reach."""
-    side = 1024 if jax.default_backend() == "cpu" else 8192
-    matrix, times = jnp.asarray(np.ones((side, side), dtype)), []
-    for _ in range(8):
-        start = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
-
-
-_usual_rate = functools.cache(product_rate)

@@ -14,14 +14,14 @@ from exgrad_jax.data.augment import augment
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.data.extra import Extra
 from exgrad_jax.data.stream import stream_batches, stream_extra
-from exgrad_jax.training.config import Config
+from exgrad_jax.runs.config import Config
 
 Batch = tuple[jax.Array, jax.Array]
 Batches = Iterator[Batch]
 
 
 def device_augmentations(config: Config, split: Split) -> tuple[str, ...]:
-    """Those left to the step. A streamed file is cropped as it is decoded, while it still has its full size."""
+    """The augmentations that the step applies. A streamed file is cropped earlier, at its full size."""
     return tuple(kind for kind in config.augmentations if split.pixels is not None or kind != "resized-crop")
 
 
@@ -56,7 +56,7 @@ def feed(
 
 
 def _key(seed: int, purpose: int, number: int) -> jax.Array:
-    """No step has a number this large, so no attack this key."""
+    """Attack keys are folded in from the step number, so numbers near 2**32 cannot collide with them."""
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 2**32 - purpose), number)
 
 

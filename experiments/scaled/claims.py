@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from exgrad_jax.training.console import COLUMNS
+from exgrad_jax.runs.results import TITLES
 from experiments.scaled.rows import FAST, MAIN, RADII
 from experiments.scaled.summaries import Summary
 
@@ -66,7 +66,7 @@ def judge(runs: Runs) -> dict[str, list[list[str]]]:
     """Under each heading, rows of a claim, its figures and its verdict."""
 
     def beats(better: str, worse: str, attack: str, least: float = 0) -> list[str]:
-        claim = f"{better} beats {worse} in {COLUMNS[attack]} accuracy" + (f" by over {least} points" if least else "")
+        claim = f"{better} beats {worse} in {TITLES[attack]} accuracy" + (f" by over {least} points" if least else "")
         if not (gap := difference(runs, better, worse, attack)):
             return [claim, "", NOT_RUN]
         first, second = gap.accuracies

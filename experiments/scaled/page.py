@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import dataclasses
 import math
 import statistics
 from collections.abc import Iterator
@@ -11,21 +10,21 @@ from pathlib import Path
 import jinja2
 import matplotlib
 
-from exgrad_jax.reporting import blocks, figures
-from exgrad_jax.reporting.runs import Finished
+from exgrad_jax.reporting import blocks, plots
+from exgrad_jax.reporting.runs import FinishedRun
 from exgrad_jax.reporting.tables import spread
-from exgrad_jax.training.config import RECIPES, Config
-from exgrad_jax.training.console import COLUMNS
-from exgrad_jax.training.history import best_epoch
-from exgrad_jax.training.verdicts import HEADLINE
-from experiments import timing
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.defaults import RECIPES
+from exgrad_jax.runs.metrics import best_epoch
+from exgrad_jax.runs.results import HEADLINE, TITLES
+from experiments.benchmarking import timing
 from experiments.scaled import claims, rows, summaries
 from experiments.scaled.summaries import Summary
 
 DOCS = Path(__file__).parents[2] / "docs"
 _FIGURES = {
-    "figure2": (figures.learning_curves, ("PGD-AT", "AWP", "R = 1.0")),
-    "figure3": (figures.coefficient_curves, rows.RADII),
+    "figure2": (plots.learning_curves, ("PGD-AT", "AWP", "R = 1.0")),
+    "figure3": (plots.coefficient_curves, rows.RADII),
 }
 
 
@@ -49,11 +48,11 @@ def write(docs: Path) -> None:
     runs = _by_label(found)
     for name, (draw, labels) in _FIGURES.items():
         settings = [
-            [Finished(docs, s.record, s.history, "", {}) for s in runs[label].values()]
+            [FinishedRun(docs, s.record, s.history, "", {}) for s in runs[label].values()]
             for label in labels
             if label in runs
         ]
-        with matplotlib.rc_context(figures.STYLE):
+        with matplotlib.rc_context(plots.STYLE):
             for block in blocks.arrange(settings):
                 next(draw(block)).savefig(docs / "results" / f"{name}.png", dpi=90)
     (docs / "results.md").write_text(text(found, _noted_flags(docs)), "utf-8")
@@ -77,7 +76,7 @@ def text(found: list[Summary], flags: str | None = None) -> str:
     return (
         jinja2.Template(Path(__file__).with_name("page.md").read_text("utf-8"), trim_blocks=True).render(
             flags=flags,
-            record=example.record,
+            record=example.record.to_json(),
             attacked=sum(map(len, missed)),
             missed=sum(int(images.sum()) for images in missed),
             hardware="; ".join(sorted({summary.hardware for summary in found})),
@@ -104,13 +103,13 @@ def text(found: list[Summary], flags: str | None = None) -> str:
 def _by_label(found: list[Summary]) -> claims.Runs:
     runs: claims.Runs = collections.defaultdict(dict)
     for summary in (summary for summary in found if summary.label):
-        if runs[summary.label].setdefault(summary.record["seed"], summary) is not summary:
-            raise ValueError(f"Two summaries are of {summary.label}, seed {summary.record['seed']}. Remove the older.")
+        if runs[summary.label].setdefault(summary.config.seed, summary) is not summary:
+            raise ValueError(f"Two summaries are of {summary.label}, seed {summary.config.seed}. Remove the older.")
     return dict(runs)
 
 
 def _accuracy(runs: claims.Runs) -> Iterator[str]:
-    yield from timing.table(["method"], ["work", *(COLUMNS[name] for name in HEADLINE)])
+    yield from timing.table(["method"], ["work", *(TITLES[name] for name in HEADLINE)])
     for label, seeds in runs.items():
         cells = [label, f"{statistics.fmean(run.work for run in seeds.values()) / 1e6:.1f}"]
         for name in HEADLINE:
@@ -125,12 +124,12 @@ def _accuracy(runs: claims.Runs) -> Iterator[str]:
 
 def _trials(trials: list[Summary]) -> Iterator[str]:
     scale = rows.SCALE
-    fast = Config.from_settings(dataclasses.replace(scale, **RECIPES["fast"]).settings())
+    fast = scale.updated(**RECIPES["fast"])
     yield from timing.table(["flags"], ["work", "clean", "PGD-20", "margin attack"])
     scored = [(trial.history[(best_epoch(trial.history, "val-margin") or 0) - 1], trial) for trial in trials]
     for line, trial in sorted(scored, key=lambda pair: -pair[0]["val_margin"]):
         flags = rows.trial_flags(trial.config, scale)
-        chosen = flags == rows.trial_flags(dataclasses.replace(fast, epochs=trial.config.epochs), scale)
+        chosen = flags == rows.trial_flags(fast.updated(epochs=trial.config.epochs), scale)
         accuracies = (f"{line[f'val_{name}']:.2f}" for name in ("clean", "pgd", "margin"))
         yield timing.row([f"`{flags}`" + " (**fast**)" * chosen, f"{trial.work / 1e6:.1f}", *accuracies])
 

@@ -1,11 +1,15 @@
 """What the study trains, and how thoroughly it attacks each model."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
+from exgrad_jax.method import methods
+from exgrad_jax.runs.config import INCIDENTAL, Config, flag
+from exgrad_jax.runs.defaults import RECIPES
 from exgrad_jax.training import cost
-from exgrad_jax.training.config import INCIDENTAL, RECIPES, Config, flag
+from exgrad_jax.training.components import assemble
 
 # The preset's crop holds a network this small back in a run this short.
 SCALE = Config(data="cifar10", model="small-cnn", epochs=4, augment="flip")
@@ -38,10 +42,18 @@ class Row(NamedTuple):
         return {name: count for name, count in wanted.items() if len(right.get(name, ())) < count}
 
 
+@functools.cache
+def passes_per_step(config: Config) -> int:
+    return cost.passes_per_step(assemble(config))
+
+
 def flags(config: Config, base: Config, hidden: Iterable[str] = ()) -> str:
     """Those that make `config` of `base`, less the ones that cannot change a result."""
     names = (field.name for field in dataclasses.fields(Config) if field.name not in (*INCIDENTAL, *hidden))
-    changes = {name: value for name in names if (value := getattr(config, name)) != getattr(base, name)}
+    config, base = assemble(config).config, assemble(base).config
+    changes = {name: value for name in names if (value := getattr(config, name)) not in (None, getattr(base, name))}
+    if changes.get("trades_lambda") == 6:  # the default, which a method without a KL term does not have
+        del changes["trades_lambda"]
     return " ".join(_written(name, value) for name, value in changes.items())
 
 
@@ -59,12 +71,13 @@ def _written(name: str, value: Any) -> str:
 
 def rows(scale: Config) -> list[Row]:
     def row(label: str, seeds: tuple[int, ...] = (0,), attacks: Mapping[str, int] = {}, **settings: Any) -> Row:
-        return Row(label, dataclasses.replace(scale, **settings), seeds, attacks)
+        config = scale.updated(**settings)
+        return Row(label, config.without_ignored(methods.load(config.method)), seeds, attacks)
 
     def costing(share: float, base: Row) -> Row:
         """With as many epochs as fit in that share of the work of the scale's ExGrad run."""
-        epochs = share * scale.epochs * cost.passes_per_step(scale) // cost.passes_per_step(base.config)
-        return base._replace(config=dataclasses.replace(base.config, epochs=max(1, int(epochs))))
+        epochs = share * scale.epochs * passes_per_step(scale) // passes_per_step(base.config)
+        return base._replace(config=base.config.updated(epochs=max(1, int(epochs))))
 
     three = (0, 1, 2)
     return [

@@ -4,51 +4,58 @@ import base64
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from exgrad_jax.training import cost
-from exgrad_jax.training.config import INCIDENTAL, Config
-from exgrad_jax.training.history import Line
-from exgrad_jax.training.run import Run, write_whole
-from exgrad_jax.training.verdicts import HEADLINE, STAGES, Verdicts, own_evaluations
+from exgrad_jax.attacks.catalog import AUTOATTACK
+from exgrad_jax.evaluation.store import VerdictStore
+from exgrad_jax.runs.config import INCIDENTAL, Config
+from exgrad_jax.runs.files import write_whole
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.metrics import EpochMetrics
+from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.runs.results import HEADLINE, own_evaluations
+from experiments.scaled import rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
     label: str  # empty for a trial
     hardware: str
-    record: dict[str, Any]
-    history: list[Line]
+    record: RunRecord
+    history: list[EpochMetrics]
     right: dict[str, np.ndarray]  # for each attack, which of the first so many test images withstood it
 
     @property
     def config(self) -> Config:
-        return Config.from_settings(self.record)
+        return self.record.config
 
     @property
     def work(self) -> int:
         """Forward passes of one image."""
-        images = self.record["dataset"]["images"]["train"]
-        return cost.training_passes(self.config, images - images % self.record["images_per_step"])
+        images = self.config.epochs * self.record.steps_per_epoch * self.record.images_per_step
+        return images * rows.passes_per_step(self.config.updated(seed=0))
 
     def write(self, path: Path) -> None:
         packed = {
             name: [len(right), base64.b64encode(np.packbits(right).tobytes()).decode()]
             for name, right in self.right.items()
         }
-        write_whole(path, (json.dumps(vars(self) | {"right": packed}, ensure_ascii=False) + "\n").encode())
+        record = {name: value for name, value in self.record.to_json().items() if name not in INCIDENTAL}
+        write_whole(
+            path, (json.dumps(vars(self) | {"record": record, "right": packed}, ensure_ascii=False) + "\n").encode()
+        )
 
 
 def summarise(run: Run, label: str, hardware: str) -> Summary:
-    results, verdicts, right = run.results(), Verdicts(np.zeros(0)), {}
-    verdicts.read(run.path / own_evaluations(results)[0]["verdicts"])
+    results, right = run.results(), {}
+    store = VerdictStore(run.path / own_evaluations(run)[0]["verdicts"], np.zeros(run.record().dataset.images["test"]))
+    store.read()
     for name in HEADLINE if label else ():
         if count := results["images"][name]:
-            right[name] = np.array(verdicts.survivors(STAGES if name == "autoattack" else (name,), count))
-    record = {name: value for name, value in run.record().items() if name not in INCIDENTAL}
-    return Summary(label, hardware, record, run.metrics(), right)
+            attacks = AUTOATTACK if name == "autoattack" else (name.replace("_", "-"),)
+            right[name] = np.array(store.survivors(attacks, np.arange(count)))
+    return Summary(label, hardware, run.record(), run.metrics(), right)
 
 
 def read(path: Path) -> Summary:
@@ -57,4 +64,4 @@ def read(path: Path) -> Summary:
         name: np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8), count=count).astype(bool)
         for name, (count, bits) in fields["right"].items()
     }
-    return Summary(**fields | {"right": right})
+    return Summary(**fields | {"record": RunRecord.from_json(fields["record"]), "right": right})

@@ -16,7 +16,7 @@ def quick_compilation():
 @pytest.fixture
 def short_square(monkeypatch):
     """The budget is compiled in, so a test that shortens it needs an epsilon which no other test uses."""
-    monkeypatch.setattr(Square, "passes", 3 * Square.stride)
+    monkeypatch.setattr(Square, "passes", 3 * Square.check_every)
 
 
 @pytest.fixture(autouse=True, scope="module")

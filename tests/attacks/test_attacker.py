@@ -6,9 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.attacks.attacker import ATTACKS, Attacker
+from exgrad_jax.attacks.attacker import Attacker
 from exgrad_jax.attacks.cascade import autoattack
-from exgrad_jax.attacks.classifier import Classifier
+from exgrad_jax.attacks.catalog import ATTACKS
+from exgrad_jax.attacks.checks import model_doubts
+from exgrad_jax.attacks.classifier import CompiledModel
+from exgrad_jax.attacks.losses import cross_entropy
 from exgrad_jax.attacks.threat import Threat
 from tests.attacks.toys import assert_valid, row_data, row_model
 
@@ -77,7 +80,7 @@ def test_a_success_that_fails_the_recheck_does_not_end_the_attack(attack):
     attacker = Attacker(model, IMAGES, LABELS, LINF)
     confirm, calls = attacker.confirm, itertools.count()
     # The first success is refused outright, as one by a hair would be.
-    attacker._pools[attack].confirm = lambda *found: confirm(*found) & (next(calls) > 0)
+    attacker.confirm = lambda *found, clean: confirm(*found, clean) & (next(calls) > 0)
     broken, adversarial = outcome(attacker, attack, [10])
     assert broken[0] and row_model()(adversarial).argmax() != 0
     if attack != "fab-t":
@@ -122,18 +125,18 @@ def test_each_program_is_compiled_once_and_the_model_traced_twice(caplog, short_
         autoattack(model, IMAGES[:25], LABELS[:25], epsilon=0.1001, batch_size=4)
     compiled = [message.split()[1] for message in caplog.messages if message.startswith("Compiling")]
     assert traces == ["highest", "tensorfloat32"]
-    counts = {name: compiled.count(f"jit({name})") for name in ("_forward", "_backward", "resume", "advance")}
-    assert counts == {"_forward": 2, "_backward": 1, "resume": 4, "advance": 5}  # FAB has two kinds of pass.
+    counts = {name: compiled.count(f"jit({name})") for name in ("_forward", "_backward", "resume", "step")}
+    assert counts == {"_forward": 2, "_backward": 1, "resume": 4, "step": 5}  # FAB has two kinds of pass.
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_weights_are_arguments_and_the_callers_precision_is_kept(wrap):
     weights = jnp.arange(1000.0).reshape(100, 10)
     with jax.default_matmul_precision("highest"):
-        classifier = Classifier(
+        model = CompiledModel(
             wrap(lambda x: x.reshape(40, -1) @ weights), jax.ShapeDtypeStruct(IMAGES.shape, np.float32)
         )
-    text = classifier._backward.func.lower(*classifier._backward.args, IMAGES, LABELS, LABELS, 0).as_text()
+    text = model._backward.func.lower(*model._backward.args, IMAGES, LABELS, LABELS, 0, (cross_entropy,)).as_text()
     assert "%arg0: tensor<100x10xf32>" in text
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("dot_general") == 2
 
@@ -162,7 +165,7 @@ def test_weights_changed_between_evaluations_are_seen():
         ({"labels": np.eye(10)[LABELS]}, "argmax"),
         ({"logits_fn": row_model(1)}, "two classes or more"),
         ({"logits_fn": lambda x: (row_model()(x), x)}, "one array"),
-        ({"logits_fn": lambda x: jnp.log(8.9 - row_model()(x))}, "for 1 clean images, first for image 39"),
+        ({"logits_fn": lambda x: jnp.log(8.9 - row_model()(x))}, "for clean image 39"),
         ({"threat": Threat(128, "l2")}, "128/255"),
         ({"threat": Threat(0.1, bounds=(-1.0, 1.0))}, "bounds="),
         ({"batch_size": 0}, "batch_size=0"),
@@ -193,12 +196,31 @@ NOISE = np.random.default_rng(0)
         (jax.nn.softmax, "probabilities"),
         (lambda z: z * jax.random.bernoulli(jax.random.key(0), 0.9, z.shape), "randomised"),  # dropout with one key
         (lambda z: z + NOISE.normal(size=(1, 10)), "randomised"),  # noise drawn in Python
+        (lambda z: z.at[:, 0].add(20 * NOISE.normal()), "randomised"),  # a scalar, which is written into the program
         (lambda z: z - z.mean(axis=0, keepdims=True), "randomised"),  # BatchNorm in training mode
     ],
 )
 def test_a_model_that_is_unfit_for_autoattack_gets_a_warning(spoil, message):
     (warning,) = Attacker(lambda x: spoil(row_model()(x)), IMAGES, LABELS, LINF).warnings
     assert message in warning
+    assert model_doubts(lambda x: spoil(row_model()(x)), IMAGES[:8]) == [warning]
+
+
+def test_a_softmax_in_16_bits_is_noticed():
+    (doubt,) = model_doubts(lambda x: jax.nn.softmax(row_model()(x).astype(jnp.bfloat16)), IMAGES[:8])
+    assert "probabilities" in doubt
+
+
+def test_a_16_bit_model_gets_a_warning():
+    (warning,) = Attacker(lambda x: row_model()(x.astype(jnp.bfloat16)), IMAGES, LABELS, LINF).warnings
+    assert "bfloat16" in warning
+
+
+def test_doubts_about_a_sound_model_cost_one_compilation(caplog):
+    weights = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
+    with caplog.at_level(logging.WARNING), jax.log_compiles():
+        assert model_doubts(lambda x: jax.nn.relu(row_model()(x)) @ weights, IMAGES[:4]) == []
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
 
 
 def test_channels_first_gets_a_warning():

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.attacks.attacker import Attacker, Finished, square_warning
-from exgrad_jax.attacks.cascade import ATTACKS, autoattack
+from exgrad_jax.attacks.attacker import Attacker, Finished
+from exgrad_jax.attacks.cascade import autoattack
+from exgrad_jax.attacks.catalog import AUTOATTACK
+from exgrad_jax.attacks.checks import square_warning
 from exgrad_jax.attacks.square import Square
 from tests.attacks.toys import FIRST_ROBUST_ROW, ROW_EPSILON, assert_valid, linear_distances, row_data, row_model
 
@@ -23,7 +25,7 @@ def test_the_row_model_gets_its_exact_robust_accuracy(norm):
     result = autoattack(row_model(), *row_data(), epsilon=ROW_EPSILON[norm], norm=norm)
     assert_robust_from(result, FIRST_ROBUST_ROW[norm])
     assert_valid(result, row_model(), *row_data(), ROW_EPSILON[norm], norm)
-    assert list(result.cumulative_accuracy) == ["clean", *ATTACKS]
+    assert list(result.cumulative_accuracy) == ["clean", *AUTOATTACK]
     assert result.standard and not result.warnings
 
 
@@ -49,7 +51,7 @@ def test_each_targeted_attack_finds_the_exact_answer_of_a_linear_model(norm):
 
 @pytest.mark.parametrize(("classes", "norm"), [(2, "l2"), (3, "linf"), (4, "linf"), (8, "l2")])
 def test_few_classes_use_fewer_targets(classes, norm):
-    attacks = ATTACKS if classes in (3, 4) else ATTACKS[1:3]
+    attacks = AUTOATTACK if classes in (3, 4) else AUTOATTACK[1:3]
     with pytest.warns(UserWarning, match=f" {classes - 1} .*targets"):
         result = autoattack(
             row_model(classes), *row_data(classes), epsilon=ROW_EPSILON[norm], norm=norm, attacks=attacks
@@ -72,7 +74,7 @@ def test_the_targets_are_the_nine_likeliest_of_a_thousand_classes():
 
 
 def test_dlr_sees_through_scaled_logits_where_cross_entropy_does_not():
-    result = autoattack(lambda x: 1000 * row_model()(x), *row_data(), epsilon=0.1, attacks=ATTACKS[:2])
+    result = autoattack(lambda x: 1000 * row_model()(x), *row_data(), epsilon=0.1, attacks=AUTOATTACK[:2])
     assert result.cumulative_accuracy["apgd-ce"] > 0.8
     assert_robust_from(result, 20)
 
@@ -139,6 +141,15 @@ def test_blocked_gradients_leave_valid_images_and_warnings(block, sign):
 def test_square_may_take_a_fifth_of_a_point_without_a_warning():
     assert square_warning(20, 10_000) is None
     assert "21 of 10000" in square_warning(21, 10_000)
+
+
+@pytest.mark.parametrize(("pixel", "message"), [(1.5, "must lie in"), (0.0, "for clean image 39")])
+def test_a_bad_last_image_is_refused_before_any_attack(pixel, message, monkeypatch):
+    monkeypatch.delattr(Attacker, "run")
+    images, labels = row_data()
+    images[39, 0, 0] = pixel
+    with pytest.raises(ValueError, match=message):
+        autoattack(lambda x: row_model()(jnp.log(x)), images, labels, epsilon=0.1, batch_size=4)
 
 
 @pytest.mark.parametrize("attacks", [[], ["apgd"], "pgd"])

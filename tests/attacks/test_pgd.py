@@ -102,7 +102,7 @@ def test_a_convolution_that_is_slow_in_a_cpu_loop_is_unrolled_there():
         (lambda: PGD(step_size=2), "Did you mean 2/255"),
         (lambda: PGD(128, norm="l2")(linear, X, KEY), "Did you mean 128/255"),
         (lambda: PGD(epsilon=-0.1), "zero or more"),
-        (lambda: PGD(norm="Linf"), "'linf' or 'l2'"),
+        (lambda: PGD(norm="Linf"), "not a known norm.*'linf'"),
         (lambda: PGD(steps=2.5), "whole number"),
         (lambda: PGD(start="random"), "must be one of"),
         (lambda: PGD(bounds=(1, 0)), "lowest, highest"),

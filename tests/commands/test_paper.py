@@ -1,18 +1,15 @@
-import dataclasses
-
 import pytest
 
 from exgrad_jax.commands import grid, sweep
 from exgrad_jax.reporting import page, published
-from exgrad_jax.reporting.runs import Finished
-from exgrad_jax.training.job import check_config
+from exgrad_jax.reporting.runs import FinishedRun
 from experiments import paper
-from tests.reporting.folders import CIFAR, read_csv
+from tests.reporting.folders import CIFAR, make_record, read_csv
 from tests.reporting.stand_in import StandIn, write_toy
 
 
 def configs(text):
-    return grid.distinct(map(check_config, paper.configs(*sweep.parse(paper.Flags, text.split(), None))))
+    return grid.distinct(paper.configs(*sweep.parse(paper.Flags, text.split(), None)))
 
 
 def keys(text):
@@ -27,7 +24,7 @@ def test_the_targets_share_their_runs(flags):
 
 
 def test_only_figure_2s_runs_pay_for_test_curves():
-    curved = {(c.data, c.model, c.method, c.radius) for c in configs("table1") if c.test_curves}
+    curved = {(c.data, c.model, c.method, c.radius or 1) for c in configs("table1") if c.test_curves}
     assert curved == {("cifar10", "wrn-28-4", method, 1.0) for method in ("pgd-at", "awp", "exgrad")}
 
 
@@ -39,7 +36,7 @@ def test_rows_that_an_override_makes_equal_are_one_run():
 
 def test_blocks_and_paths():
     chosen = configs("table1 --blocks=cifar100,imagenet100 --cifar100=a --imagenet=b --image-size=64")
-    assert {(c.data, c.image_size, c.epsilon) for c in chosen} == {("a", None, 8 / 255), ("b", 64, 4 / 255)}
+    assert {(c.data, c.image_size, c.epsilon) for c in chosen} == {("a", None, None), ("b", 64, 4 / 255)}
     assert {c.select for c in chosen} == {"val-pgd"}
     for text in ("table1 --blocks=mnist", "table2 --blocks=cifar100", "table1 --data=digits"):
         with pytest.raises(ValueError):
@@ -47,13 +44,13 @@ def test_blocks_and_paths():
 
 
 def test_every_row_of_the_targets_is_one_that_the_report_knows_as_the_papers():
-    imagenet = {"name": "x", "image_shape": [224, 224, 3], "images": {"train": 127_000, "val": 1000, "test": 5000}}
+    imagenet = {"name": "x", "image_shape": (224, 224, 3), "images": {"train": 127_000, "val": 1000, "test": 5000}}
     data = {"cifar10": CIFAR, "cifar100": CIFAR | {"name": "cifar100"}, "imagenet": imagenet}
     found = set()
     for config in (config for target in paper.TARGETS for config in configs(f"{target} --seed=0")):
         classes = [f"n{number:08d}" for number in range(10 if config.data == "cifar10" else 100)]
-        record = dataclasses.asdict(config) | {"dataset": data[config.data], "classes": classes}
-        figures = published.accuracy(Finished(None, record, [], "", {}), record["dataset"]["images"]["test"])
+        record = make_record(config, data[config.data], classes)
+        figures = published.accuracy(FinishedRun(None, record, [], "", {}), record.dataset.images["test"])
         found.add((figures["clean"], figures["pgd"]))
     assert len(found) == 23 + 10
 

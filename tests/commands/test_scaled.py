@@ -9,6 +9,7 @@ from experiments import paper
 from experiments.scaled import claims, page, rows, study, summaries
 from experiments.scaled.summaries import Summary
 from tests import toys
+from tests.reporting.folders import make_record
 from tests.training.runs import SETTINGS
 
 
@@ -56,14 +57,14 @@ def test_two_errors_decide(points, least, verdict):
 
 def test_a_summary_keeps_every_verdict(tmp_path):
     right = np.random.RandomState(0).rand(101) < 0.5
-    Summary("β", "", {}, [], {"pgd": right}).write(tmp_path / "run.json")
+    Summary("β", "", make_record(Config()), [], {"pgd": right}).write(tmp_path / "run.json")
     assert summaries.read(tmp_path / "run.json").right["pgd"].tolist() == right.tolist()
 
 
 def test_the_fast_rows_stay_within_their_work_and_trials_off_the_test_set():
     planned = rows.rows(dataclasses.replace(rows.SCALE, epochs=100))
     fast = {row.label: row.config for row in planned if row.label in rows.FAST}
-    half, equal = (config.epochs * rows.cost.passes_per_step(config) for config in fast.values())
+    half, equal = (config.epochs * rows.passes_per_step(config) for config in fast.values())
     assert 1600 < half <= 1650 and 3250 < equal <= 3300
     assert fast["fast, equal work"].attack_steps == Config(recipe="fast").attack_steps
     assert {row.config.select for row in planned if row.is_trial} == {"val-margin"}

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 
+from exgrad_jax.backend.interrupts import Stopped
 from exgrad_jax.commands import grid, shell, sweep
-from exgrad_jax.training.config import Config, flag
-from exgrad_jax.training.interrupts import Stopped
-from exgrad_jax.training.run import Run
+from exgrad_jax.runs.config import Config, flag
+from exgrad_jax.runs.folder import Run
 from tests.reporting.stand_in import StandIn, write_toy
 
 
@@ -44,7 +44,7 @@ def test_every_setting_is_a_flag_of_the_sweep():
 
 def test_one_run_is_trained_once_and_a_grown_grid_reuses_it(run_sweep, stand_in, tmp_path):
     run_sweep("--method awp exgrad --radius 0.8 1 --epsilon None 8/255")
-    assert [(c.method, c.radius) for c in stand_in.trained] == [("awp", 1), ("exgrad", 0.8), ("exgrad", 1)]
+    assert [(c.method, c.radius) for c in stand_in.trained] == [("awp", None), ("exgrad", 0.8), ("exgrad", 1)]
     run_sweep("--method exgrad awp --seed 1 0")
     assert [(c.method, c.seed) for c in stand_in.trained[3:]] == [("exgrad", 1), ("awp", 1)]
     assert len(stand_in.evaluated) == len(list((tmp_path / "runs").iterdir())) == 5
@@ -54,7 +54,7 @@ def test_only_missing_attacks_are_run(run_sweep, stand_in):
     run_sweep("--attacks=clean,pgd")
     assert not stand_in.evaluated
     run_sweep("")
-    assert len(stand_in.trained) == 1 and stand_in.evaluated == [["pgd", "apgd_ce", "apgd_t", "autoattack"]]
+    assert len(stand_in.trained) == 1 and stand_in.evaluated == [["pgd", "apgd-ce", "apgd-t", "autoattack"]]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_only_missing_attacks_are_run(run_sweep, stand_in):
         ("--radius 1 0.1", "radius=0.1"),
         ("--train-size 8 999", "--train-size=999"),
         ("--model small-cnn wrn-11-1", "wrn-11-1"),
-        ("--method exgrad awp --match-norm", "fixed coefficients"),
+        ("--method pgd-at awp --match-norm", "would be ignored"),
         ("--attacks pgd fgsm", "must name some of"),
         ("--seed 0 1 --index 2", "from 0 to 1"),
         ("--index=-1", "from 0 to 0"),
@@ -109,9 +109,9 @@ def test_an_index_names_the_listed_run_whatever_is_done_and_however_the_flags_ar
 def test_a_folder_that_holds_another_run_is_not_taken_for_done(run_sweep, stand_in):
     run_sweep("")
     run = Run(stand_in.trained[0].out)
-    run.write_json("config.json", run.record() | {"gamma": 0.5})
-    with pytest.raises(SystemExit, match="holds another run"):
-        run_sweep("")
+    run.write_record(run.record().with_config(gamma=0.5))
+    run_sweep("")
+    assert [config.out for config in stand_in.trained] == [str(run.path), f"{run.path}-2"]
 
 
 def test_a_real_sweep_trains_evaluates_and_then_changes_nothing(run_sweep, tmp_path, monkeypatch):

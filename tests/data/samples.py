@@ -21,6 +21,11 @@ def numbers(images):
     return (images[:, 0, 0, :2].astype(int) @ [1, 256]).tolist()
 
 
+def named(data, part):
+    """The class of each numbered image in one part of a data set."""
+    return {number: data.classes[label] for number, label in zip(numbers(part), part.labels, strict=True)}
+
+
 def arrays(train=60, test=12, classes=3):
     """Image i has class i mod `classes`, if `train` is a multiple of it."""
     return {
@@ -35,12 +40,16 @@ def noise(*shape, seed=0):
     return np.random.RandomState(seed).randint(0, 256, shape).astype(np.uint8)
 
 
+def write_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+
+
 def write_classes(root, counts, start=0):
     """Numbered PNGs in class folders. Returns the class of each number."""
     classes = dict(enumerate((name for name, count in counts.items() for _ in range(count)), start))
     for number, name in classes.items():
-        (root / name).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(numbered(1, number)[0]).save(root / name / f"{number:04}.png")
+        write_image(root / name / f"{number:04}.png", numbered(1, number)[0])
     return classes
 
 

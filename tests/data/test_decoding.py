@@ -40,7 +40,8 @@ def flat(mode, colour):
     ],
 )
 def test_each_form_has_the_colour_that_a_viewer_shows(content, shown):
-    for pixels in (decoding.whole(content, decoding.shape_of(content)[2]), decoding.cropped(content, 6, None)):
+    (_, _, channels), _ = decoding.inspect(content)
+    for pixels in (decoding.whole(content, channels), decoding.cropped(content, (6, 6, 3), None)):
         assert pixels.dtype == np.uint8
         assert np.abs(pixels - np.array(shown)).max() <= 1
 
@@ -52,33 +53,32 @@ def test_exif_rotation_is_applied(kind, orientation, turns):
     exif = Image.Exif()
     exif[0x0112] = orientation
     content = saved(Image.fromarray(np.rot90(upright, turns)), kind, exif=exif, lossless=True)
-    assert decoding.shape_of(content)[:2] == (48, 16)
+    assert decoding.inspect(content)[0][:2] == (48, 16)
     np.testing.assert_allclose(decoding.whole(content, 1)[..., 0], upright, atol=2)
-    np.testing.assert_allclose(decoding.cropped(content, 16, None)[..., 0], upright[16:32], atol=2)
+    np.testing.assert_allclose(decoding.cropped(content, (16, 16, 3), None)[..., 0], upright[16:32], atol=2)
 
 
-@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}])
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
-def test_stopping_a_jpeg_early_changes_no_pixel(mode, options):
-    content = saved(Image.fromarray(noise(203, 150, 3)).convert(mode), "JPEG", **options)
+def test_a_random_crop_of_a_jpeg_is_that_of_the_whole_image(mode):
+    content = saved(Image.fromarray(noise(203, 150, 3)).convert(mode), "JPEG")
     whole = Image.open(io.BytesIO(content)).convert("RGB")
     for draws in np.random.RandomState(0).random_sample((20, DRAWS)):
         top, left, height, width = map(int, random_box(draws, 203, 150))
         expected = whole.resize((48, 48), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
-        np.testing.assert_array_equal(decoding.cropped(content, 48, draws), expected)
+        np.testing.assert_array_equal(decoding.cropped(content, (48, 48, 3), draws), expected)
 
 
 def test_a_large_photograph_looks_as_if_decoded_whole():
     content = saved(Image.fromarray(noise(25, 19, 3)).resize((601, 803)), "JPEG", quality=95)
     expected = Image.open(io.BytesIO(content)).resize((32, 32), Image.Resampling.BILINEAR, (0, 101, 601, 702))
-    assert np.abs(decoding.cropped(content, 32, None) - np.asarray(expected, float)).mean() < 1.5
+    assert np.abs(decoding.cropped(content, (32, 32, 3), None) - np.asarray(expected, float)).mean() < 1.5
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_decompression_bomb_is_refused_from_its_header():
     content = saved(flat("RGB", 0), "BMP")
     with pytest.raises(ValueError, match="12,000 x 12,000 pixels"):
-        decoding.cropped(content[:18] + struct.pack("<ii", 12_000, 12_000) + content[26:], 8, None)
+        decoding.cropped(content[:18] + struct.pack("<ii", 12_000, 12_000) + content[26:], (8, 8, 3), None)
 
 
 def test_values_without_a_scale_are_refused():

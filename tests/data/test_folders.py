@@ -1,17 +1,16 @@
+import os
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from exgrad_jax.data.sources import load_dataset
-from tests.data.samples import arrays, noise, numbers, write_classes
+from exgrad_jax.data import decoding, folders
+from exgrad_jax.data.sources import load_dataset, read_dataset
+from tests.data.samples import named, noise, numbers, write_classes, write_image
 
 THREE = {"ant": 10, "bee": 10, "cat": 10}
-
-
-def named(data, part):
-    return {number: data.classes[label] for number, label in zip(numbers(part), part.labels, strict=True)}
 
 
 @pytest.mark.parametrize("image_size", [None, 6])
@@ -51,13 +50,47 @@ def test_class_folders_alone_are_divided_with_no_image_in_two_parts(tmp_path, mo
     assert (numbers(small.val), numbers(small.test)) == (numbers(data.val), numbers(data.test))
 
 
-def test_folders_and_arrays_of_the_same_images_have_one_fingerprint(tmp_path):
-    source = arrays()
-    for part in ("train", "test"):
-        for index, (image, label) in enumerate(zip(source[f"x_{part}"], source[f"y_{part}"], strict=True)):
-            (folder := tmp_path / part / str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).save(folder / f"{index:02}.png")
-    assert load_dataset(tmp_path).fingerprint() == load_dataset(source).fingerprint()
+def test_numbered_folders_keep_the_order_of_a_stored_run(tmp_path):
+    written = write_classes(tmp_path, {"2": 5, "10": 5, "1": 5})
+    for options, classes in [
+        ({}, ("1", "2", "10")),
+        ({"rules": 1}, ("1", "10", "2")),
+        ({"classes": ["10", "2", "1"]}, ("10", "2", "1")),
+    ]:
+        data = read_dataset(tmp_path, **options)
+        assert data.classes == classes and named(data, data.train).items() <= written.items()
+
+
+def test_the_first_rules_give_the_fingerprints_that_stored_runs_hold(tmp_path):
+    for index, image in enumerate(noise(60, 8, 8, 3)):
+        write_image(tmp_path / str(min(index // 4, 11)) / f"{index}.bmp", image)
+    # These are the fingerprints that version 0.3.1 gives.
+    held = {"train": "bd809fc516057c31", "val": "9dd3036c9dd633ad", "test": "f6b958ab8b398d40"}
+    streamed = {"train": "15c3553806cb2184", "val": "6f8f62599ab851c6", "test": "701be23b83208641"}
+    assert read_dataset(tmp_path, rules=1).fingerprint() == held
+    assert read_dataset(tmp_path, image_size=6, rules=1).fingerprint() == streamed
+
+
+def test_the_cache_spares_reading_unchanged_files_and_never_hides_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_CLOCK_STEP_SECONDS", 0)
+    for index, image in enumerate(noise(10, 8, 8, 3)):
+        write_image(tmp_path / "data" / str(index % 2) / f"{index}.bmp", image)
+    inspect = Mock(wraps=decoding.inspect)
+    monkeypatch.setattr(decoding, "inspect", inspect)
+
+    def load():
+        inspect.reset_mock()
+        return load_dataset(tmp_path / "data", image_size=8).fingerprint(), len(inspect.call_args_list)
+
+    before, read = load()
+    assert read == 10 and load() == (before, 0)
+    next((tmp_path / "cache/files").iterdir()).write_bytes(b"damaged")
+    assert load() == (before, 10)
+    status = (path := tmp_path / "data/0/0.bmp").stat()
+    write_image(path, noise(8, 8, 3, seed=1))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after, read = load()
+    assert read == 1 and after != before
 
 
 def test_a_streamed_fingerprint_ignores_the_path_but_not_the_files(tmp_path):

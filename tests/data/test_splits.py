@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from exgrad_jax.data.sources import load_dataset
+from exgrad_jax.data.sources import load_dataset, read_dataset
+from exgrad_jax.data.splits import sample_order
 from tests.data.samples import arrays, noise, numbered, numbers, run_python
 
 
@@ -16,7 +17,7 @@ def test_a_balanced_tenth_or_thousand_is_held_out(count, held):
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(2, 40), min_size=2, max_size=6), st.data())
-def test_smaller_sizes_are_balanced_prefixes_that_share_no_image(counts, draw):
+def test_smaller_sizes_are_prefixes_that_share_no_image(counts, draw):
     labels = np.random.RandomState(0).permutation(np.repeat(np.arange(len(counts)), counts))
     total = len(labels)
     source = {"x_train": numbered(total), "y_train": labels, "x_test": numbered(total, total), "y_test": labels}
@@ -32,13 +33,34 @@ def test_smaller_sizes_are_balanced_prefixes_that_share_no_image(counts, draw):
     for part in (small.train, small.val, small.test):
         assert part.labels.dtype == np.int32
         assert part.labels.tolist() == [labels[number % total] for number in numbers(part)]
-    drawn = np.bincount(small.test.labels, minlength=len(counts))
-    assert ((drawn >= drawn.max() - 1) | (drawn == counts)).all()
+    drawn, available = (np.bincount(data.train.labels) for data in (small, full))
+    assert ((drawn >= drawn.max() - 1) | (drawn == available)).all()
 
 
-def test_holding_out_does_not_drain_a_rare_class():
+def test_unequal_classes_are_held_out_in_proportion():
     data = load_dataset(arrays(1000, classes=2) | {"y_train": np.arange(1000) < 20})
-    assert np.bincount(data.train.labels).tolist() == [885, 15]
+    assert np.bincount(data.val.labels).tolist() == [98, 2]
+
+
+def test_every_sample_holds_each_class_in_proportion():
+    labels = np.repeat([0, 1, 2], [700, 250, 50])
+    order = sample_order(labels)
+    assert sorted(order) == list(range(1000))
+    drawn = np.cumsum(np.eye(3)[labels[order]], 0)
+    assert np.abs(drawn - np.arange(1, 1001)[:, None] * [0.7, 0.25, 0.05]).max() < 2
+
+
+def test_classes_of_one_image_enter_a_sample_at_the_same_rate_as_others():
+    labels = np.concatenate([np.zeros(500, int), np.arange(1, 501)])
+    assert 80 < np.count_nonzero(labels[sample_order(labels)[:200]]) < 120
+
+
+def test_labels_that_skip_a_number_can_be_mended_with_a_class_list(tmp_path):
+    source = arrays() | {"y_train": np.arange(60) % 3 * 2, "y_test": np.arange(12) % 3 * 2}
+    assert "class '1' has no images (nor have 1 more)" in read_dataset(source).warnings[0]
+    (listed := tmp_path / "classes.txt").write_text("0\n2\n4")
+    data = read_dataset(source, class_list=listed)
+    assert (data.classes, data.warnings) == (("0", "2", "4"), ())
 
 
 def test_the_splits_of_the_digits_never_change():

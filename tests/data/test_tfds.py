@@ -6,7 +6,7 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from exgrad_jax.data.sources import load_dataset
+from exgrad_jax.data.sources import load_dataset, read_test_set
 from exgrad_jax.data.stream import stream_batches
 from tests.data.samples import numbered, numbers
 
@@ -59,6 +59,12 @@ def test_many_threads_stream_each_record_with_its_label(prepare):
     with stream_batches(split, batch_size=9, seed=0, first_step=0, resized_crop=True, workers=8) as batches:
         for images, labels in itertools.islice(batches, 40):
             np.testing.assert_array_equal(labels, np.array(numbers(images)) % 3)
+
+
+def test_a_test_split_alone_is_enough_to_evaluate_on(prepare):
+    prepare(splits=("test",))
+    test, _ = read_test_set("tfds:toys", classes=("bee", "ant", "ox"), image_shape=(8, 8, 3))
+    assert len(test) == 30 and test.labels.tolist() == [2 - number % 3 for number in numbers(test)]
 
 
 def test_cifar_regains_the_archives_order(prepare):

@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from exgrad_jax import PGD, diagnostics, exgrad_transform
+from exgrad_jax import NO_GRADS, PGD, diagnostics, exgrad_transform
 from tests.toys import batch, mlp, mlp_loss
 
 X, Y = batch()
@@ -29,9 +29,9 @@ def test_bad_settings_are_refused_at_once(settings, message):
         exgrad_transform(**settings)
 
 
-def test_the_radius_does_not_bind_a_fixed_triplet():
+def test_the_radius_is_ignored_with_a_fixed_triplet():
     tx = exgrad_transform(radius=0.1, coefficients=(-1, 1, 1))
-    _, state = jax.jit(lambda: tx.update(None, tx.init(PARAMS), PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y))()
+    _, state = jax.jit(lambda: tx.update(NO_GRADS, tx.init(PARAMS), PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y))()
     assert diagnostics(state).beta.tolist() == [-1, 1, 1]
 
 
@@ -48,15 +48,45 @@ def test_the_radius_does_not_bind_a_fixed_triplet():
         ({"labels": Y[:, None]}, r"labels have shape \(16, 1\)"),
         ({"labels": Y * 1.0}, "must be integers"),
         ({"inputs": (X * 255).astype(np.uint8)}, "inputs / 255"),
+        ({"grads": None}, r"tx.update\(exgrad_jax.NO_GRADS"),
+        ({"adversarial": X[:3]}, r"adversarial has shape \(3, 4, 4, 1\)"),
         ({"grads": (PARAMS, X)}, "has_aux"),
         ({"params": PARAMS | {"bias": optax.MaskedNode()}}, "optax.masked"),
     ],
 )
 def test_bad_calls_are_refused_while_tracing(changes, message):
     tx = exgrad_transform()
-    call = {"grads": None, "params": PARAMS, "loss_fn": mlp_loss, "inputs": X, "labels": Y} | changes
+    call = {"grads": NO_GRADS, "params": PARAMS, "loss_fn": mlp_loss, "inputs": X, "labels": Y} | changes
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda: tx.update(state=tx.init(PARAMS), **call))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attack_loss": mlp_loss}, r"ignores attack_loss=. Did you mean update\(attack_loss_fn=\)"),
+        ({"radius": 1.2}, r"Did you mean exgrad_transform\(radius=\)"),
+        ({"params": jax.tree.map(jax.numpy.bfloat16, PARAMS)}, "16-bit weights"),
+    ],
+)
+def test_doubtful_calls_get_a_warning(changes, message):
+    tx = exgrad_transform(**QUICK)
+    call = {"params": PARAMS, "loss_fn": mlp_loss, "inputs": X, "labels": Y} | changes
+    with pytest.warns(UserWarning, match=message):
+        jax.eval_shape(lambda: tx.update(NO_GRADS, tx.init(PARAMS), **call))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_keywords_of_other_links_get_no_warning():
+    tx, others = exgrad_transform(**QUICK), dict.fromkeys(["value", "grad", "value_fn", "grad_fn", "loss", "obj_fn"])
+    call = {"loss_fn": mlp_loss, "inputs": X, "labels": Y} | others
+    jax.eval_shape(lambda: tx.update(NO_GRADS, tx.init(PARAMS), PARAMS, **call))
+
+
+def test_no_grads_has_no_leaves_and_cannot_be_mapped():
+    assert jax.tree.leaves(NO_GRADS) == []
+    with pytest.raises(ValueError, match="first in the chain"):
+        jax.tree.map(lambda leaf: leaf, NO_GRADS)
 
 
 def stepper(tx, scale=1.0):
@@ -82,7 +112,7 @@ def is_nan(tree):
         (X, np.ones((16, 5), np.float32), "must be probabilities"),
     ],
 )
-def test_faults_in_values_raise_or_poison_the_update_and_are_remembered(inputs, labels, message):
+def test_bad_values_raise_or_make_the_update_nan_and_are_remembered(inputs, labels, message):
     tx = exgrad_transform(**QUICK)
     with pytest.raises(ValueError, match=message):
         stepper(tx)(tx.init(PARAMS), inputs, labels)
@@ -93,7 +123,7 @@ def test_faults_in_values_raise_or_poison_the_update_and_are_remembered(inputs, 
         diagnostics(step(state, X, Y)[1])
 
 
-def test_a_slight_overshoot_is_no_fault():
+def test_a_slight_overshoot_is_allowed():
     tx = exgrad_transform(**QUICK)
     assert np.isfinite(diagnostics(jax.jit(stepper(tx))(tx.init(PARAMS), X * 1.5 - 0.25, Y)[1]).adversarial_loss)
 
@@ -103,10 +133,12 @@ def test_a_slight_overshoot_is_no_fault():
     [
         (lambda tx: optax.chain(optax.clip_by_global_norm(0.1), tx), 1),
         (lambda tx: optax.chain(optax.add_decayed_weights(1e-4), tx), 1),
+        (lambda tx: optax.chain(optax.sgd(0.01), tx), 1),
+        (lambda tx: optax.chain(optax.adam(0.01), tx), 1),
         (lambda tx: optax.MultiSteps(tx, 2), 1),
         (lambda tx: tx, 1024),
     ],
-    ids=["clipping first", "weight decay first", "multisteps around", "loss scaling"],
+    ids=["clipping first", "weight decay first", "sgd first", "adam first", "multisteps around", "loss scaling"],
 )
 def test_a_foreign_gradient_fails_loudly(wrap, scale):
     tx = wrap(exgrad_transform(**QUICK))

@@ -6,7 +6,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from exgrad_jax import cross_entropy, diagnostics, exgrad_transform, model_state, nnx_step
+from exgrad_jax import NO_GRADS, cross_entropy, diagnostics, exgrad_transform, model_state, nnx_step
 from tests.toys import Dropping, assert_close, batch
 
 X, Y = batch()
@@ -47,7 +47,7 @@ def test_linen_and_nnx_take_the_same_steps_with_batchnorm_and_dropout():
             return loss_fn
 
         losses = {"loss_fn": loss_with(key), "attack_loss_fn": loss_with(None)}
-        updates, state = tx.update(None, state, params, inputs=X, labels=Y, **losses)
+        updates, state = tx.update(NO_GRADS, state, params, inputs=X, labels=Y, **losses)
         return optax.apply_updates(params, updates), state
 
     step = nnx.jit(nnx_step)
@@ -79,3 +79,9 @@ def test_statistics_can_be_read_from_an_nnx_optimizer():
     optimizer = nnx.Optimizer(model, chain(model_state={"mean": jnp.arange(3.0)}), wrt=nnx.Param)
     assert isinstance(model_state(optimizer)["mean"], jax.Array)
     assert model_state(optimizer.opt_state)["mean"].tolist() == [0, 1, 2]
+
+
+def test_no_grads_given_to_the_optimizer_points_to_nnx_step():
+    model = Dropping(5, X.shape[1:], jax.random.key(0))
+    with pytest.raises(TypeError, match="use nnx_step"):
+        nnx.Optimizer(model, chain(), wrt=nnx.Param).update(model, NO_GRADS, loss_fn=len, inputs=X, labels=Y)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from exgrad_jax import PGD, diagnostics, exgrad_transform, model_state
+from exgrad_jax import NO_GRADS, PGD, diagnostics, exgrad_transform, model_state
 from tests.toys import assert_close, batch, mlp, mlp_loss
 
 X, Y = batch()
@@ -19,7 +19,7 @@ STEADY = PGD(steps=3, start="none")
 
 def update(tx, params=PARAMS, inputs=X, labels=Y, loss_fn=mlp_loss, **more):
     step = jax.jit(functools.partial(tx.update, loss_fn=loss_fn, **more))
-    return step(None, tx.init(params), params, inputs=inputs, labels=labels)
+    return step(NO_GRADS, tx.init(params), params, inputs=inputs, labels=labels)
 
 
 def beta(tx, **changes):
@@ -55,12 +55,46 @@ def test_the_clean_gradient_alone_needs_no_attack():
     assert np.isnan(diagnostics(state).adversarial_loss)
 
 
-def test_the_attack_raises_attack_loss_fn():
+def test_the_attack_maximises_attack_loss_fn():
     def brightness(params, inputs, labels):
         return inputs.mean(), mlp_loss(params, inputs, labels)[1]
 
     updates, _ = update(exgrad_transform(coefficients=(0, 1, 0)), attack_loss_fn=brightness)
     assert_close(updates, jax.grad(mlp_loss, has_aux=True)(PARAMS, X + 8 / 255, Y)[0], 1e-5)
+
+
+def test_images_that_are_already_attacked_give_the_same_step_with_no_attack(plain):
+    adversarial = STEADY(lambda x: mlp_loss(PARAMS, x, Y)[0], X, jax.random.key(0))
+    updates, state = update(exgrad_transform(attack=lambda *_: 1 / 0), adversarial=adversarial)
+    assert_close(updates, plain[0], 1e-3)
+    assert_close(diagnostics(state), diagnostics(plain[1]), 1e-3)
+
+
+def test_only_the_clean_candidate_gets_the_very_inputs():
+    tx, clean, calls = exgrad_transform(coefficients=(-0.3, 0.6, 0.7)), jnp.asarray(X), []
+
+    def loss_fn(params, inputs, labels):
+        calls.append(inputs is clean)
+        return mlp_loss(params, inputs, labels)
+
+    batch = {"inputs": clean, "labels": Y, "adversarial": clean}
+    jax.eval_shape(lambda: tx.update(NO_GRADS, tx.init(PARAMS), PARAMS, loss_fn=loss_fn, **batch))
+    assert calls == [True, False, False]
+
+
+def test_none_may_stand_for_a_frozen_weight():
+    def loss_fn(params, inputs, labels):
+        return mlp_loss(params | {"hidden": PARAMS["hidden"]}, inputs, labels)
+
+    rest = {name: PARAMS[name] for name in ("bias", "head")}
+    updates, _ = update(exgrad_transform(), rest | {"hidden": None}, loss_fn=loss_fn)
+    assert updates["hidden"] is None
+    assert_close(updates, update(exgrad_transform(), rest, loss_fn=loss_fn)[0], 1e-6)
+
+
+def test_named_chain_passes_no_grads_on(plain):
+    tx = optax.named_chain(("exgrad", exgrad_transform(attack=STEADY)), ("sgd", optax.sgd(1.0)))
+    assert_close(update(tx)[0], jax.tree.map(jnp.negative, plain[0]), 1e-5)
 
 
 def test_a_penalty_in_the_loss_keeps_its_weight():
@@ -86,7 +120,7 @@ def test_the_adjoint_is_the_limit_of_small_probes(fixed):
 
 def test_a_schedule_sets_the_probes_step():
     tx = exgrad_transform(lambda count: jnp.where(count == 0, 0.1, 30.0), attack=STEADY)
-    step = jax.jit(lambda state: tx.update(None, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
+    step = jax.jit(lambda state: tx.update(NO_GRADS, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
     first, second = (diagnostics(state).beta for state in (step(tx.init(PARAMS)), step(step(tx.init(PARAMS)))))
     np.testing.assert_allclose(second, beta(exgrad_transform(3.0, kappa=1.0, attack=STEADY)), atol=1e-3)
     assert np.linalg.norm(first - second) > 0.05
@@ -168,7 +202,7 @@ def test_scan_donation_and_eager_calls_agree_and_the_state_keeps_its_type():
     tx = optax.chain(exgrad_transform(model_state={"calls": 0, "mean": 0.0}), optax.sgd(0.1, 0.9))
 
     def step(carry, _=None):
-        updates, state = tx.update(None, carry[1], carry[0], loss_fn=counting_loss, inputs=X, labels=Y % 4)
+        updates, state = tx.update(NO_GRADS, carry[1], carry[0], loss_fn=counting_loss, inputs=X, labels=Y % 4)
         return (optax.apply_updates(carry[0], updates), state), None
 
     def fresh():
@@ -196,7 +230,7 @@ def test_statistics_advance_once_on_the_adversarial_images_unless_they_are_not_f
 def test_each_step_and_seed_draws_its_own_start():
     def two_steps(seed):
         tx = exgrad_transform(attack=PGD(steps=0), coefficients=(0, 1, 0), seed=seed)
-        step = jax.jit(lambda state: tx.update(None, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
+        step = jax.jit(lambda state: tx.update(NO_GRADS, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
         return [float(diagnostics(s).adversarial_loss) for s in (step(tx.init(PARAMS)), step(step(tx.init(PARAMS))))]
 
     assert len({*two_steps(0), *two_steps(1)}) == 4
@@ -207,7 +241,7 @@ def test_an_ensemble_can_be_vmapped(plain):
 
     def member(params, gain):  # the loss closes over a batched value
         loss_fn = lambda p, x, y: mlp_loss(p | {"head": p["head"] * gain}, x, y)  # noqa: E731
-        return tx.update(None, tx.init(params), params, loss_fn=loss_fn, inputs=X, labels=Y)[0]
+        return tx.update(NO_GRADS, tx.init(params), params, loss_fn=loss_fn, inputs=X, labels=Y)[0]
 
     both = jax.jit(jax.vmap(member))(jax.tree.map(lambda *w: jnp.stack(w), mlp(seed=1), PARAMS), jnp.array([2.0, 1]))
     assert_close(jax.tree.map(lambda w: w[1], both), plain[0], 1e-3)
@@ -219,7 +253,7 @@ def test_hyperparameters_can_be_injected():
 
     assert np.linalg.norm(beta(injected(0.8))) == pytest.approx(0.8, abs=1e-4)
     tx = injected(lambda count: 1.0 - count)
-    step = jax.jit(lambda state: tx.update(None, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
+    step = jax.jit(lambda state: tx.update(NO_GRADS, state, PARAMS, loss_fn=mlp_loss, inputs=X, labels=Y)[1])
     with pytest.raises(ValueError, match="radius=0 is too small"):
         diagnostics(step(step(tx.init(PARAMS))))
 

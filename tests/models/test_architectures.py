@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exgrad_jax.backend.programs import product_flops
 from exgrad_jax.models.network import make_network
-from exgrad_jax.training.cost import forward_flops
-from tests import toys
 
 
 def network(model, shape=(32, 32, 3), classes=10, mean=0.5):
@@ -20,7 +19,9 @@ def test_parameter_counts(model, published):
 
 
 def test_wrn_28_4_costs_1_69_gflop():
-    assert forward_flops(network("wrn-28-4"), (32, 32, 3)) == pytest.approx(1.69e9, rel=0.005)
+    made = network("wrn-28-4")
+    program = jax.make_jaxpr(made.apply)(jax.eval_shape(made.init), jnp.zeros((1, 32, 32, 3)))
+    assert product_flops(program.jaxpr) == pytest.approx(1.69e9, rel=0.005)
 
 
 @pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1", "preact-resnet-18"])
@@ -42,33 +43,3 @@ def test_a_wide_resnet_starts_and_averages_as_in_pytorch():
     first = new["batch_stats"]["block1_layer_0"]["bn1"]
     np.testing.assert_allclose(first["mean"], 0.1 * (0.8 - 0.3) / 0.25, rtol=1e-5)
     np.testing.assert_allclose(first["var"], 0.9, rtol=1e-5)
-
-
-def test_an_nnx_model_drops_out_by_the_key_and_only_in_training():
-    made, (images, _) = network("tests.toys:Dropping", (4, 4, 1), 5), toys.batch()
-    weights = made.init()
-    first, again, other = (made.apply(weights, images, jax.random.key(seed))[0] for seed in (0, 0, 1))
-    assert np.array_equal(first, again) and not np.allclose(first, other)
-    logits, statistics = made.apply(weights, images)
-    np.testing.assert_allclose(logits[:2], made.apply(weights, images[:2])[0], atol=1e-6)
-    toys.assert_close(statistics, weights.statistics, 0)
-
-
-def test_a_pretrained_linen_model_keeps_its_variables():
-    variables = toys.Tiny().init(jax.random.key(5), toys.batch()[0], False)
-    toys.assert_close(network((toys.Tiny(), variables), (4, 4, 1), 5).init().params, variables["params"], 0)
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        ("wrn-27-4", "6n \\+ 4"),
-        ("resnet", "is unknown"),
-        ("tests.toys:absent", "cannot be imported"),
-        (lambda *_: 3, "must be an NNX module"),
-        (toys.Tiny(classes=3), r"needs logits of shape \(2, 10\)"),
-    ],
-)
-def test_a_wrong_model_is_named(model, message):
-    with pytest.raises(ValueError, match=message):
-        network(model)

@@ -7,11 +7,12 @@ import pyautoattack
 import pytest
 import torch
 
-from exgrad_jax.attacks.apgd import APGD
-from exgrad_jax.attacks.cascade import ATTACKS, autoattack
-from exgrad_jax.attacks.classifier import Classifier, Loss
+from exgrad_jax.attacks.apgd import APGD, TargetedAPGD, first_point, initial_state, maximise
+from exgrad_jax.attacks.base import Batch
+from exgrad_jax.attacks.cascade import autoattack
+from exgrad_jax.attacks.catalog import AUTOATTACK
+from exgrad_jax.attacks.classifier import CompiledModel
 from exgrad_jax.attacks.fab import FAB
-from exgrad_jax.attacks.search import Job
 from exgrad_jax.attacks.threat import Threat
 
 pytestmark = pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -65,25 +66,25 @@ def from_torch(images):
     return images.detach().numpy().transpose(0, 2, 3, 1)
 
 
-def follow(search, state):
-    """Yields, for every pass of a run, the point, its reading and the next state."""
-    classifier = Classifier(network, jax.ShapeDtypeStruct(IMAGES.shape, state.point.dtype))
-    job, update = Job(IMAGES, LABELS, TARGETS, None), jax.jit(search.update)
-    for count in range(search.passes):
-        point, loss = state.point, search.losses[count % len(search.losses)]
-        reading = classifier.evaluate(point, LABELS, TARGETS, loss)
-        state = update(job, state, reading, np.full(len(IMAGES), count))
-        yield np.asarray(point), reading, state
+def follow(attack, state):
+    """Yields, for every pass of a run, the point, its output and the next state."""
+    model = CompiledModel(network, jax.ShapeDtypeStruct(IMAGES.shape, state.point.dtype))
+    batch, update = Batch(IMAGES, LABELS, TARGETS, None), jax.jit(attack.update)
+    for count in range(attack.passes):
+        point, loss = state.point, attack.losses[count % len(attack.losses)]
+        output = model.evaluate(point, LABELS, TARGETS, loss)
+        state = update(batch, state, output, np.full(len(IMAGES), count))
+        yield np.asarray(point), output, state
 
 
-@pytest.mark.parametrize("loss", [Loss.CROSS_ENTROPY, Loss.DLR])
-def test_apgd_takes_the_same_steps(norm, loss, float64):
+@pytest.mark.parametrize("kind", [APGD, TargetedAPGD])
+def test_apgd_takes_the_same_steps(norm, kind, float64):
     threat = Threat(8 * EPSILON[norm], norm)  # large, so that the loss is far from linear and steps are halved unevenly
     start = np.asarray(threat.project(IMAGES + np.random.default_rng(1).normal(0, 0.05, IMAGES.shape), IMAGES))
-    *_, (_, _, state) = follow(APGD(threat, loss), APGD(threat, loss).start_at(jnp.asarray(start)))
+    *_, (_, _, state) = follow(kind(threat), initial_state(threat, jnp.asarray(start)))
 
     peer = oracle(norm, threat.epsilon)
-    apgd = peer.apgd if loss == Loss.CROSS_ENTROPY else peer.apgd_targeted
+    apgd = peer.apgd if kind is APGD else peer.apgd_targeted
     apgd.init_hyperparam(to_torch(IMAGES))
     apgd.y_target = torch.tensor(TARGETS)
     best, _, best_loss, _ = apgd.attack_single_run(to_torch(IMAGES), torch.tensor(LABELS), x_init=to_torch(start))
@@ -94,12 +95,29 @@ def test_apgd_takes_the_same_steps(norm, loss, float64):
     np.testing.assert_allclose(state.best.loss, best_loss.detach(), rtol=1e-4)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 5, 10, 37])
+def test_training_apgd_finds_the_same_points(norm, steps, float64):
+    threat, images = Threat(8 * EPSILON[norm], norm), jnp.asarray(IMAGES)
+    start = first_point(images, jax.random.key(0), threat)
+    found = maximise(
+        lambda x: -jax.nn.log_softmax(network(x))[np.arange(32), LABELS], images, None, threat, steps, start=start
+    )
+
+    # The peer computes its checkpoints when it is built.
+    apgd = type(oracle(norm, 1).apgd)(
+        TorchNetwork(), n_iter=steps, norm=norm.capitalize(), eps=threat.epsilon, device="cpu"
+    )
+    apgd.init_hyperparam(to_torch(IMAGES))
+    best, *_ = apgd.attack_single_run(to_torch(IMAGES), torch.tensor(LABELS), x_init=to_torch(np.asarray(start)))
+    np.testing.assert_allclose(found, from_torch(best), atol=1e-7)
+
+
 def test_fab_finds_the_same_distances(norm):
     fab = FAB(Threat(EPSILON[norm], norm))
     distances = [
-        np.where(reading.wrong, fab.threat.size(point - IMAGES), np.inf)
-        for point, reading, _ in follow(fab, fab.start(Job(jnp.asarray(IMAGES), None, None, None)))
-        if reading.slope is None
+        np.where(output.misclassified, fab.threat.size(point - IMAGES), np.inf)
+        for point, output, _ in follow(fab, fab.start(Batch(jnp.asarray(IMAGES), None, None, None)))
+        if output.gradient is None
     ]
     peer = oracle(norm, EPSILON[norm]).fab
     peer.target_class = 3
@@ -109,8 +127,8 @@ def test_fab_finds_the_same_distances(norm):
 
 @pytest.mark.parametrize(
     ("attacks", "allowed"),
-    [(["apgd-ce"], 1), (["apgd-t"], 0), (["fab-t"], 0), (["square"], 3), (ATTACKS, 0)],
-    ids=[*ATTACKS, "cascade"],
+    [(["apgd-ce"], 1), (["apgd-t"], 0), (["fab-t"], 0), (["square"], 3), (AUTOATTACK, 0)],
+    ids=[*AUTOATTACK, "cascade"],
 )
 def test_verdicts_agree(norm, attacks, allowed):
     """The random numbers differ, so the untargeted attacks may differ on the few images at the edge of their reach."""

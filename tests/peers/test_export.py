@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from exgrad_jax import Config, autoattack, load_model, train
+from exgrad_jax.evaluation.images import open_dataset
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.models.network import make_network
-from exgrad_jax.training.trained import open_dataset
 from experiments.autoattack import exported, peer_verdicts
 
 

@@ -9,8 +9,10 @@ import torch
 from exgrad_jax import PGD, Config
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.models.network import make_network
-from exgrad_jax.training.step import make_state, make_step
-from experiments import peer, speed
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.step import TrainStep
+from experiments import speed
+from experiments.benchmarking import peer
 
 SHAPE, MOMENTS = (8, 8, 3), ((0.5,) * 3, (0.25,) * 3)
 
@@ -41,8 +43,8 @@ def test_two_steps_give_the_same_update(model, settings, form, tmp_path, monkeyp
     weights = network.init()
     (tmp_path / "model").write_bytes(exported(weights))
     theirs = peer.Trainer(peer.Network(str(tmp_path / "model"), form, "cpu"), config)
-    state = make_state(config, 100, weights, jax.tree.map(np.zeros_like, weights.params), np.int32(0))
-    step = jax.jit(make_step(config, network, 100, ()))
+    ours = TrainStep(assemble(config), network, 100)
+    state, step = ours.init(weights), jax.jit(ours.step)
     for _ in range(2):
         state, _ = step(state, pixels, labels)
         theirs.step(torch.tensor(pixels), torch.tensor(labels), torch.tensor(noise).permute(0, 3, 1, 2))

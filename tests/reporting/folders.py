@@ -5,23 +5,30 @@ import json
 
 import numpy as np
 
-from exgrad_jax.training.config import Config
-from exgrad_jax.training.run import FORMAT_VERSION, Run
-from exgrad_jax.training.verdicts import ALONE, HEADLINE, add_evaluation
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.record import DataRecord, RunRecord
+from exgrad_jax.runs.results import HEADLINE, TITLES, add_evaluations
+from exgrad_jax.training.components import assemble
 
 FIVE = (80.0, 50.0, 49.0, 47.0, 46.0)
-CIFAR = {"name": "cifar10", "image_shape": [32, 32, 3], "images": {"train": 49_000, "val": 1000, "test": 10_000}}
+CIFAR = {"name": "cifar10", "image_shape": (32, 32, 3), "images": {"train": 49_000, "val": 1000, "test": 10_000}}
 RECIPE = {"model": "wrn-28-4", "epochs": 200, "augment": "crop,flip", "precision": "mixed"}
+
+
+def make_record(config, dataset=None, classes=tuple("abcdefghij")):
+    parts = assemble(config)
+    data = {"name": "toy", "image_shape": (4, 4, 3), "images": {"train": 500, "val": 50, "test": 100}}
+    data |= {"fingerprint": {"train": "a" * 16, "val": "b" * 16, "test": "c" * 16}, "split_rule": "", "rules": 2}
+    data = DataRecord(**data | (dataset or {}), mean=(0.5,), deviation=(0.25,))
+    return RunRecord(parts.config, tuple(classes), data, 128, parts.method.name, parts.method.coefficients, {}, "cpu")
 
 
 def write_run(path, figures=None, *, dataset=None, classes=tuple("abcdefghij"), finished=True, curve=None, **settings):
     """`figures` maps a number of test images to the first so many of the five accuracies."""
-    config = Config(**{"epochs": 4, "epsilon": 8 / 255, "precision": "float32"} | settings)
-    data = {"name": "toy", "image_shape": [4, 4, 3], "images": {"train": 500, "val": 50, "test": 100}}
-    data["fingerprint"] = {"train": "a" * 16, "val": "b" * 16, "test": "c" * 16}
     run = Run(path)
-    about = {"format_version": FORMAT_VERSION, "classes": list(classes), "device": "1 x cpu"}
-    run.write_json("config.json", config.settings() | about | {"dataset": data | (dataset or {})})
+    run.write_record(make_record(Config(**{"epochs": 4, "precision": "float32"} | settings), dataset, classes))
+    config = run.config()
     lines = (_line(config, epoch) | (curve(epoch) if curve else {}) for epoch in range(1, config.epochs + 1))
     (run.path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     for images, values in (figures or {100: FIVE}).items() if finished else ():
@@ -30,12 +37,12 @@ def write_run(path, figures=None, *, dataset=None, classes=tuple("abcdefghij"), 
 
 
 def evaluated(run, images, values, own=True, **changes):
-    record = run.record()
-    setting = {"checkpoint": "epoch-0003", "weights": "w", "data": record["dataset"]["fingerprint"]["test"], "seed": 0}
-    setting |= {"norm": record["norm"], "epsilon": record["epsilon"]}
-    entry = dict.fromkeys((*ALONE, "autoattack")) | dict(zip(HEADLINE, values, strict=False))
-    entry |= setting | {"images": images, "standard": True, "warnings": []} | changes
-    add_evaluation(run, entry, setting | {"chosen_by": record["select"]} if own else None, finished=True)
+    config, data = run.config(), run.record().dataset.fingerprint["test"]
+    setting = {"checkpoint": "epoch-0003", "weights": "w", "data": data, "seed": 0}
+    setting |= {"norm": config.norm, "epsilon": config.epsilon}
+    entry = dict.fromkeys(TITLES) | dict(zip(HEADLINE, values, strict=False))
+    entry |= setting | {"images": images, "standard": True, "warnings": [], "cumulative": {}, "by_class": []} | changes
+    add_evaluations(run, [entry], (setting | {"chosen_by": config.select} if own else {}) | {"finished": True})
 
 
 def write_examples(run):
@@ -52,7 +59,7 @@ def read_csv(path, kind):
 
 def _line(config, epoch):
     line = {"epoch": epoch, "val_clean": 60.0, "val_pgd": 30.0, "norm_ratio": 1.0}
-    line |= {"test_clean": 70.0, "test_pgd": 40.0} if config.settings()["test_curves"] else {}
+    line |= {"test_clean": 70.0, "test_pgd": 40.0} if config.test_curves else {}
     for name in ("beta_clean", "p_clean"):
         line |= {name: 0.0, f"{name}_min": -1.0, f"{name}_max": 1.0, f"{name}_below_zero": 0.5}
     return line

@@ -15,20 +15,20 @@ def write_toy(folder):
 class StandIn:
     def __init__(self, monkeypatch):
         self.trained, self.evaluated, self.faults = [], [], {}  # faults are by seed
-        monkeypatch.setattr(tasks, "run_job", self._train)
+        monkeypatch.setattr(tasks.train, "complete", self._train)
         monkeypatch.setattr(tasks, "evaluate", self._evaluate)
         monkeypatch.setattr(shell, "set_up_process", lambda: None)
         # Other tests' compiled programs would go, and a collection is slow in a process that has run them.
         monkeypatch.setattr(tasks, "_release", lambda: None)
 
-    def _train(self, job):
-        self.trained.append(job.config)
-        write_run(job.run.path, finished=False, epochs=job.config.epochs, test_curves=job.config.test_curves)
-        job.run.write_json("config.json", job.record)
-        if fault := self.faults.get(job.config.seed):
+    def _train(self, setup):
+        self.trained.append(setup.config)
+        write_run(setup.run.path, finished=False, epochs=setup.config.epochs, test_curves=setup.config.test_curves)
+        setup.run.write_record(setup.record)
+        if fault := self.faults.get(setup.config.seed):
             raise fault
-        evaluated(job.run, job.test_images, FIVE[:2])
+        evaluated(setup.run, setup.test_images, FIVE[:2])
 
     def _evaluate(self, run, attacks, **_):
         self.evaluated.append(attacks)
-        evaluated(run, run.record()["test_size"] or run.record()["dataset"]["images"]["test"], FIVE)
+        evaluated(run, run.config().test_size or run.record().dataset.images["test"], FIVE)

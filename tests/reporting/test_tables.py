@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from exgrad_jax.reporting.blocks import arrange
 from exgrad_jax.reporting.runs import read_runs
 from exgrad_jax.reporting.tables import make_tables
 from tests.reporting.folders import CIFAR, FIVE, RECIPE, evaluated, write_run
+from tests.training.runs import edit_json
 
 
 def layout(*paths, table=0):
@@ -54,7 +56,7 @@ def test_runs_that_differ_beyond_the_seed_stay_apart_and_say_how(tmp_path, chang
 def test_own_models_of_one_name_and_other_shapes_stay_apart(tmp_path):
     for seed, shapes in enumerate(("aaaa", "bbbb")):
         run = write_run(tmp_path / shapes, model="nets:net", seed=seed)
-        run.write_json("config.json", run.record() | {"model_shapes": shapes})
+        run.write_record(dataclasses.replace(run.record(), model_shapes=shapes))
     assert [cells[:2] for cells in lines(tmp_path)] == [
         [f"ExGrad, R=1, model shapes {s}", "1"] for s in ("aaaa", "bbbb")
     ]
@@ -66,9 +68,10 @@ def test_the_test_size_is_in_its_column_and_not_in_a_rows_name(tmp_path):
     assert [cells[:3] for cells in lines(tmp_path)] == [["ExGrad, R=0.8", "1", "100"], ["ExGrad, R=1", "1", "100"]]
 
 
-def test_a_setting_that_the_method_ignores_splits_nothing(tmp_path):
-    write_run(tmp_path / "a", method="awp", radius=0.8)
-    write_run(tmp_path / "b", method="awp", radius=1.2, seed=1)
+def test_a_stored_setting_that_the_method_ignores_splits_nothing(tmp_path):
+    for seed, radius in enumerate((0.8, 1.2)):
+        run = write_run(tmp_path / str(seed), method="awp", seed=seed)
+        edit_json(run.path / "config.json", format_version=2, radius=radius)
     assert [cells[:2] for cells in lines(tmp_path)] == [["AWP", "2"]]
 
 

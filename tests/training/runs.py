@@ -7,13 +7,14 @@ import signal
 import numpy as np
 
 from exgrad_jax import Config
-from exgrad_jax.training.config import flag
-from exgrad_jax.training.epochs import Epochs
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.trained import open_checkpoint
+from exgrad_jax.runs.config import flag
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.training.loop import Loop
+from tests.processes import ROOT
 
 MODEL = "tests.toys:tiny"
 SETTINGS = {"model": MODEL, "epochs": 4, "batch_size": 16, "attack_steps": 2, "epsilon": 0.1, "augment": "flip"}
+FIXTURES = ROOT / "tests" / "fixtures"
 STEPS = 4  # in an epoch of `toys.stripes`
 
 
@@ -23,26 +24,27 @@ def config(data, out, **changes):
 
 def flags(data, out, **changes):
     settings = SETTINGS | {"data": data, "out": out} | changes
-    return ["train", *(f"{flag(name)}={value}".removesuffix("=True") for name, value in settings.items())]
+    texts = {name: ",".join(map(str, own)) if isinstance(own, tuple) else own for name, own in settings.items()}
+    return ["train", *(f"{flag(name)}={text}".removesuffix("=True") for name, text in texts.items())]
 
 
 def signal_after(monkeypatch, step, number=signal.SIGTERM):
     """Sends this process a signal while it is in that step."""
-    read = Epochs._read
+    read = Loop._read
 
     def reading(self, row):
         read(self, row)
         if self.steps_taken == step:
             os.kill(os.getpid(), number)
 
-    monkeypatch.setattr(Epochs, "_read", reading)
+    monkeypatch.setattr(Loop, "_read", reading)
 
 
 def script_scores(monkeypatch, **scores):
     def score(self, part, split, losses):
         return {f"{part}_{name}": scores[part][len(self.history)] for name in ("clean", *losses)}
 
-    monkeypatch.setattr(Epochs, "_score", score)
+    monkeypatch.setattr(Loop, "_score", score)
 
 
 def untimed(run):
@@ -53,7 +55,7 @@ def assert_identical(run, expected):
     assert untimed(run) == untimed(expected)
     assert Run(run).results() == Run(expected).results()
     for which in ("best", "last"):
-        np.testing.assert_equal(open_checkpoint(Run(run), which).arrays, open_checkpoint(Run(expected), which).arrays)
+        np.testing.assert_equal(Run(run).checkpoint(which).arrays, Run(expected).checkpoint(which).arrays)
 
 
 def snapshot(folder):

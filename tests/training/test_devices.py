@@ -11,20 +11,19 @@ import pytest
 
 from exgrad_jax import PGD, evaluate, train
 from exgrad_jax.backend.devices import Devices
+from exgrad_jax.backend.interrupts import Stopped
 from exgrad_jax.data.dataset import Split
+from exgrad_jax.evaluation.scoring import Scorer
 from exgrad_jax.models.network import Network, Weights
-from exgrad_jax.training.interrupts import Stopped
-from exgrad_jax.training.job import prepare
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.scoring import Scorer
-from exgrad_jax.training.step import make_state, make_step
-from exgrad_jax.training.trained import open_checkpoint
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.training.setup import prepare
+from exgrad_jax.training.step import TrainStep
 from tests import processes, toys
 from tests.training import runs
 
 
 def assert_matches(run, unbroken):
-    toys.assert_close(open_checkpoint(Run(run), "last").arrays, open_checkpoint(unbroken, "last").arrays, 1e-3)
+    toys.assert_close(Run(run).checkpoint("last").arrays, unbroken.checkpoint("last").arrays, 1e-3)
     for found, expected in zip(runs.untimed(run), runs.untimed(unbroken), strict=True):
         assert found == pytest.approx(expected, abs=5e-3)
     for name in ("clean", "pgd", "apgd_ce", "apgd_t"):
@@ -46,11 +45,10 @@ def test_every_image_counts_once():
 
 
 def check_communication(data, out):
-    job = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
-    weights, devices = jax.eval_shape(job.network.init), job.devices
-    state = jax.eval_shape(lambda w: make_state(job.config, 9, w, w.params, np.int32(0)), weights)
+    setup = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
+    trainer, devices = TrainStep(setup.components, setup.network, 9, ("crop", "flip")), setup.devices
+    step, state = trainer.step, jax.eval_shape(lambda: trainer.init(setup.network.init()))
     batch = np.zeros((16, 6, 6, 1), np.uint8), np.zeros(16, np.int32)
-    step = make_step(job.config, job.network, 9, ("crop", "flip"))
     shardings = (devices.copied, devices.split, devices.split)
     text = jax.jit(step, in_shardings=shardings, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
     exchanges = re.findall(r"= (.*) (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(.*op_name=(\S*)", text)

@@ -5,13 +5,13 @@ import signal
 import numpy as np
 import pytest
 
-from exgrad_jax import autoattack, evaluate, load_model
+from exgrad_jax import autoattack, evaluate, load_dataset, load_model
 from exgrad_jax.attacks.attacker import Attacker
+from exgrad_jax.backend.interrupts import Stopped
 from exgrad_jax.cli import main
-from exgrad_jax.training.interrupts import Stopped
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.trained import open_dataset
-from exgrad_jax.training.verdicts import Verdicts
+from exgrad_jax.evaluation.images import EvaluationSet, open_dataset
+from exgrad_jax.evaluation.store import VerdictStore, standard_error
+from exgrad_jax.runs.folder import Run
 from tests import toys
 from tests.training import runs
 
@@ -89,8 +89,8 @@ def test_changed_or_unsuitable_data_is_refused(copy, tmp_path):
     runs.edit_json(copy / "config.json", data=str(tmp_path / "changed.npz"))
     with pytest.raises(ValueError, match="have changed since the run"):
         evaluate(copy, model=runs.MODEL)
-    with pytest.raises(ValueError, match="has the classes 0, 1, 2, and the run 0, 1, 2, 3"):
-        evaluate(copy, model=runs.MODEL, data=toys.stripes(classes=3))
+    with pytest.raises(ValueError, match="the model has no class '4'"):
+        evaluate(copy, model=runs.MODEL, data=toys.stripes(classes=5))
 
 
 @pytest.mark.parametrize(
@@ -103,31 +103,41 @@ def test_a_wrong_flag_is_named(copy, flag, message):
 
 
 def test_the_headline_is_the_worst_case_of_each_image_and_unknown_until_all_are_tried():
-    verdicts = Verdicts(np.array([0, 0, 1, 1]))
-    verdicts.table |= {
-        "clean": np.int8([1, 1, 1, 1]),
-        "apgd_ce": np.int8([0, 0, 1, 1]),
-        "apgd_t": np.int8([1, 0, 0, 1]),
-    }
-    assert verdicts.summary(4, ["a", "b"])["autoattack"] is None
-    verdicts.table["fab_t"][3] = verdicts.table["square"][3] = 1
-    summary = verdicts.summary(4, ["a", "b"])
+    store, images = VerdictStore(None, np.array([0, 0, 1, 1])), np.arange(4)
+    store.table |= {"clean": np.int8([1, 1, 1, 1]), "apgd-ce": np.int8([0, 0, 1, 1]), "apgd-t": np.int8([1, 0, 0, 1])}
+    assert store.summary(images, ["a", "b"])["autoattack"] is None
+    store.table["fab-t"][3] = store.table["square"][3] = 1
+    summary = store.summary(images, ["a", "b"])
     assert [summary[name] for name in ("apgd_ce", "apgd_t", "fab_t", "autoattack")] == [50, 50, None, 25]
     assert summary["cumulative"] == {"apgd_ce": 50, "apgd_t": 25, "fab_t": 25, "square": 25}
 
 
 def test_the_sampling_error_is_the_binomial_one():
-    verdicts = Verdicts(np.zeros(10_000, int))
-    verdicts.table["clean"] = np.int8(np.arange(10_000) < 2000)
-    assert verdicts.summary(10_000, ["a"])["error"]["clean"] == pytest.approx(0.4, abs=1e-3)
+    assert standard_error(np.arange(10_000) < 2000) == pytest.approx(0.4, abs=1e-3)
+
+
+@pytest.mark.parametrize("accuracies", [(0.95, 0.5), (0.6, 0.6), (0.3, 0.9)], ids=str)
+@pytest.mark.parametrize("size", [30, 200])
+def test_a_samples_error_covers_the_accuracy_of_a_set_with_unequal_classes(accuracies, size):
+    """Each seed is a model that is right at random, with one chance for the large class and one for the others."""
+    labels = np.random.RandomState(0).permutation(np.repeat(np.arange(5), [4500, 125, 125, 125, 125]))
+    images = np.zeros((len(labels), 1, 1), np.uint8)
+    test = EvaluationSet.of(load_dataset({"x_train": images, "y_train": labels, "x_test": images, "y_test": labels}))
+    chances, gaps = np.where(test.split.labels == 0, *accuracies), []
+    for seed in range(1000):
+        right = np.random.RandomState(seed).rand(len(labels)) < chances
+        gaps.append(100 * (right[test.sample(size)].mean() - right.mean()) / standard_error(right[test.sample(size)]))
+    one, two = (np.mean(np.abs(gaps) <= errors) for errors in (1, 2))
+    print(f"within one error: {one:.1%}, within two: {two:.1%}")
+    assert 0.62 < one < 0.82 and two > 0.92
 
 
 def test_tensorboard_has_each_epoch_once(unbroken):
     from tensorboardX.proto.event_pb2 import Event
 
-    stream, losses = next(unbroken.path.glob("tensorboard/*tfevents*")).read_bytes(), {}
+    stream, losses = next(unbroken.path.glob("tensorboard/*tfevents*")).read_bytes(), []
     while stream:
         length = int.from_bytes(stream[:8], "little")
         event, stream = Event.FromString(stream[12 : 12 + length]), stream[16 + length :]
-        losses[event.step] = next(value.simple_value for value in event.summary.value if value.tag == "loss")
-    assert losses == pytest.approx({line["epoch"]: line["loss"] for line in unbroken.metrics()})
+        losses += [(event.step, value.simple_value) for value in event.summary.value if value.tag == "loss"]
+    np.testing.assert_allclose(losses, [(line["epoch"], line["loss"]) for line in unbroken.metrics()], rtol=1e-6)

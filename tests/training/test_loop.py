@@ -9,11 +9,13 @@ import pytest
 from exgrad_jax import Config, load_model, train
 from exgrad_jax.backend import devices
 from exgrad_jax.cli import main
+from exgrad_jax.console import Console
 from exgrad_jax.data.dataset import Split
-from exgrad_jax.training import cost, history
+from exgrad_jax.runs import metrics
+from exgrad_jax.training import cost
 from exgrad_jax.training.feed import feed
-from exgrad_jax.training.job import prepare
-from exgrad_jax.training.loop import _introduce
+from exgrad_jax.training.introduction import introduce
+from exgrad_jax.training.setup import prepare
 from experiments import cifar10
 from tests import toys
 from tests.training import runs
@@ -51,7 +53,7 @@ def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path,
     assert sum("Finished XLA compilation of jit(take)" in message for message in caplog.messages) == 1
     assert (run.results()["checkpoint"], run.results()["chosen_by"]) == ("epoch-0002", "val-pgd")
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["epoch-0002", "epoch-0003"]
-    assert history.best_epoch(run.metrics(), "test-pgd") == 3
+    assert metrics.best_epoch(run.metrics(), "test-pgd") == 3
     assert [line["learning_rate"] for line in run.metrics()] == pytest.approx([0.1, 0.01, 0.001])
     assert run.metrics()[0]["p_clean"] is None
     shown = capsys.readouterr().out
@@ -64,19 +66,9 @@ def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path,
 def test_fewer_images_than_a_batch_train_from_python(tmp_path):
     config = Config(out=tmp_path, epochs=2, method="pgd-at", select="val-margin", norm="l2")
     run = train(config, model=toys.Tiny(classes=4), data=toys.stripes(train=20, test=4))
-    assert run.record()["images_per_step"] == run.record()["dataset"]["images"]["train"] < 20
-    assert run.record()["epsilon"] == 0.5
+    assert run.record().images_per_step == run.record().dataset.images["train"] < 20
+    assert run.config().epsilon == 0.5
     assert all(line["val_margin"] <= line["val_clean"] for line in run.metrics())
-
-
-def test_two_models_from_python_never_share_a_default_folder(data):
-    class Doubled(toys.Tiny):
-        def __call__(self, images, train):
-            return 2 * super().__call__(images, train)
-
-    models = [toys.Tiny(4), toys.Tiny(4), toys.Tiny(4, norm=False), Doubled(4)]
-    first, again, *others = (prepare(Config(data=str(data)), model=model).run.path for model in models)
-    assert first == again and len({first, *others}) == 3
 
 
 def test_an_epoch_has_no_image_twice_and_its_own_order():
@@ -95,10 +87,10 @@ def test_a_cpu_is_told_how_long_the_preset_takes_and_of_an_idle_gpu(tmp_path, mo
     tool.write_text("#!/bin/sh\necho NVIDIA H100\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(cost, "_usual_rate", lambda: 1.5e11)
+    monkeypatch.setattr(devices, "_usual_rate", lambda: 1.5e11)
     images, labels = np.zeros((3000, 32, 32, 3), np.uint8), np.arange(3000) % 10
     arrays = {"x_train": images, "y_train": labels, "x_test": images[:10], "y_test": labels[:10]}
-    _introduce(prepare(dataclasses.replace(cifar10.PRESET, out=tmp_path / "run"), data=arrays))
+    introduce(prepare(dataclasses.replace(cifar10.PRESET, out=tmp_path / "run"), data=arrays), Console())
     shown = capsys.readouterr().out
     assert "roughly 3 days" in shown  # 200 epochs x 2,688 images x 33 passes x 1.69 GFLOP, at 100 GFLOP/s
     assert "--model=small-cnn --epochs=2" in shown
@@ -112,7 +104,7 @@ def test_a_cpu_is_told_how_long_the_preset_takes_and_of_an_idle_gpu(tmp_path, mo
         ({"epsilon": 8}, "Did you mean 8/255?"),
         ({"epsilon": 128, "norm": "l2"}, "Did you mean 128/255?"),
         ({"beta_clean": -0.6}, "outside the domain"),
-        ({"beta_clean": 0, "method": "awp"}, "has fixed coefficients"),
+        ({"beta_clean": 0, "method": "awp"}, "--beta-clean=0.0 would be ignored"),
         ({"precision": "bfloat16", "response": "probe"}, "needs float32"),
         ({"epochs": 0}, "--epochs=0 must be a whole number, 1 or more"),
         ({"weight_decay": -1}, "zero or more"),
@@ -143,6 +135,6 @@ def test_a_model_that_the_step_refuses_leaves_nothing(data, tmp_path):
 
 
 def test_running_out_of_memory_names_the_flags_that_help(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("exgrad_jax.training.loop._train", lambda *_: jax.numpy.ones(2**48).block_until_ready())
+    monkeypatch.setattr("exgrad_jax.training.train._train", lambda *_: jax.numpy.ones(2**48).block_until_ready())
     with pytest.raises(SystemExit, match="ran out of memory. Try a smaller --batch-size"):
         main(runs.flags(data, tmp_path / "run"))

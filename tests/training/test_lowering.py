@@ -11,8 +11,9 @@ import pytest
 
 from exgrad_jax import Config
 from exgrad_jax.models.network import make_network
+from exgrad_jax.training.components import assemble
 from exgrad_jax.training.cost import passes_per_step
-from exgrad_jax.training.step import make_state, make_step
+from exgrad_jax.training.step import TrainStep
 
 BATCH = 128
 FORWARD = 1.69e9 * BATCH  # WRN-28-4
@@ -20,11 +21,11 @@ FORWARD = 1.69e9 * BATCH  # WRN-28-4
 
 def lower(config, platform):
     network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
-    weights = jax.eval_shape(network.init)
-    state = jax.eval_shape(lambda w: make_state(config, 100, w, w.params, jnp.int32(0)), weights)
+    step = TrainStep(assemble(config), network, 100, ("crop", "flip"))
+    state = jax.eval_shape(lambda: step.init(network.init()))
     batch = jax.ShapeDtypeStruct((BATCH, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((BATCH,), jnp.int32)
     with mock.patch.object(jax, "default_backend", lambda: platform):
-        traced = jax.jit(make_step(config, network, 100, ("crop", "flip"))).trace(state, *batch)
+        traced = jax.jit(step.step).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).compiler_ir()
 
 
@@ -77,6 +78,7 @@ SINGLE, EXACT, HALF = ("f32", "HIGH"), ("f32", "HIGHEST"), ("bf16", "HIGH")
         ("cuda", {"precision": "float32", "method": "pgd-at"}, {SINGLE: 23}),
         ("cuda", {"precision": "mixed", "beta_clean": 0}, {HALF: 20, SINGLE: 6, EXACT: 3}),
         ("tpu", {"precision": "bfloat16", "method": "trades-exgrad"}, {HALF: 38}),
+        ("cuda", {"precision": "mixed", "method": "mart", "attack": "apgd"}, {HALF: 21, SINGLE: 6}),
     ],
     ids=str,
 )
@@ -85,5 +87,5 @@ def test_the_step_does_the_least_work_at_the_right_precisions(platform, settings
     module = lower(config, platform)
     found = {kind: amount for kind, amount in work(module).items() if amount > 0.01}  # the head is always float32
     assert found == pytest.approx(passes, rel=0.02)
-    assert passes_per_step(config) == sum(passes.values())
+    assert passes_per_step(assemble(config)) == sum(passes.values())
     assert "callback" not in str(module)

@@ -13,20 +13,24 @@ from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands import train as train_command
 from exgrad_jax.models.network import Weights
-from exgrad_jax.training import identity, loop
-from exgrad_jax.training import step as step_module
-from exgrad_jax.training.config import RECIPES
 from exgrad_jax.training.feed import feed
-from exgrad_jax.training.job import prepare
-from exgrad_jax.training.run import Run
-from exgrad_jax.training.step import make_losses, make_schedule, make_state, make_step
-from exgrad_jax.training.trained import open_checkpoint
+from exgrad_jax.training.setup import prepare
 from tests import processes, reference, toys
 from tests.training import runs
 from tests.training.test_devices import assert_matches, two_hosts
 from tests.training.test_resume import stop_after
-from tests.training.test_step import ADVERSARIAL, CLEAN, LABELS, METHODS, PIXELS, in_float64, tiny
-from tests.training.test_stored_runs import FIXTURES
+from tests.training.test_step import (
+    ADVERSARIAL,
+    CLEAN,
+    LABELS,
+    METHODS,
+    PIXELS,
+    fixed_attack,
+    in_float64,
+    make_schedule,
+    tiny,
+    trainer,
+)
 
 EVERYTHING = {"ema": 0.9, "schedule": "cosine", "warmup": 0.2, "label_smoothing": 0.1, "cutmix": True}
 
@@ -39,55 +43,62 @@ def extra(tmp_path_factory):
 
 
 def test_the_cosine_schedule_rises_and_then_falls_to_zero():
-    schedule = make_schedule(Config(schedule="cosine", warmup=0.1), 100)
+    schedule = make_schedule(100, schedule="cosine", warmup=0.1)
     wanted = [0.1 / 11, 0.1 * 10 / 11, 0.1, 0.05, 0.05 * (1 + math.cos(math.pi * 89 / 90))]
     assert [schedule(step) for step in (0, 9, 10, 55, 99)] == pytest.approx(wanted, rel=1e-3)
-    assert make_schedule(Config(warmup=0.1), 100)(60) == pytest.approx(0.01)
+    assert make_schedule(100, warmup=0.1)(60) == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("method", ["awp", "trades"])
 def test_label_smoothing_changes_the_loss_but_not_the_attack(method):
-    (network, weights), images = tiny(norm=False), CLEAN.astype(np.float32)
-    plain, smooth = (
-        make_losses(Config(method=method, label_smoothing=share), network, weights, images, jax.random.key(0))
-        for share in (0, 0.2)
-    )
+    (network, weights), attacked = tiny(norm=False), []
+
+    def attack(loss, inputs, key):
+        attacked.append(float(loss(ADVERSARIAL)))
+        return fixed_attack(loss, inputs, key)
+
+    steps = (trainer(Config(method=method, label_smoothing=share), network, attack=attack) for share in (0, 0.2))
+    plain, smooth = (step.step(step.init(weights), PIXELS, LABELS)[1][0] for step in steps)
     logits = reference.forward(in_float64(weights.params), CLEAN if method == "trades" else ADVERSARIAL)
-    change = 0.2 * np.mean(logits[np.arange(16), LABELS] - logits.mean(1))
-    for name, wanted in (("loss_fn", change), ("attack_loss_fn", 0)):
-        before, after = (losses[name](*weights, ADVERSARIAL, LABELS)[0] for losses in (plain, smooth))
-        assert after - before == pytest.approx(wanted, abs=1e-6)
+    assert smooth - plain == pytest.approx(0.2 * np.mean(logits[np.arange(16), LABELS] - logits.mean(1)), abs=1e-6)
+    assert attacked[0] == attacked[1]
 
 
 @pytest.mark.parametrize(("steps_taken", "decay"), [(0, 0.1), (1000, 0.6)])
-def test_the_average_follows_the_weights_and_has_its_own_statistics(monkeypatch, steps_taken, decay):
-    monkeypatch.setattr(step_module, "training_attack", lambda _: lambda *_: jnp.asarray(ADVERSARIAL))
-    config, (network, weights) = Config(method="pgd-at", ema=0.6), tiny()
+def test_the_average_follows_the_weights_and_has_its_own_statistics(steps_taken, decay):
+    network, weights = tiny()
+    step = trainer(Config(method="pgd-at", ema=0.6), network, 10**4, attack=fixed_attack)
     old = Weights(jax.tree.map(lambda w: 3 * w, weights.params), weights.statistics)
-    state = make_state(config, 10**4, weights, weights.params, jnp.int32(steps_taken), old)
-    state, _ = jax.jit(make_step(config, network, 10**4, ()))(state, PIXELS, LABELS)
-    wanted = jax.tree.map(lambda before, new: decay * before + (1 - decay) * new, old.params, state.params)
-    toys.assert_close(state.outcome.params, wanted, 1e-6)
+    state, _ = jax.jit(step.step)(step.init(weights)._replace(step=jnp.int32(steps_taken), average=old), PIXELS, LABELS)
+    wanted = jax.tree.map(lambda before, new: decay * before + (1 - decay) * new, old.params, state.weights.params)
+    toys.assert_close(state.evaluated.params, wanted, 1e-6)
     mean = reference.features(in_float64(wanted), ADVERSARIAL).mean((0, 1, 2))
-    np.testing.assert_allclose(state.outcome.statistics["batch_stats"]["norm"]["mean"], 0.1 * mean, atol=1e-6)
+    np.testing.assert_allclose(state.evaluated.statistics["batch_stats"]["norm"]["mean"], 0.1 * mean, atol=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_takes_every_ingredient(method):
-    config, (network, weights) = Config(method=method, attack_steps=1, **EVERYTHING), tiny()
-    state = make_state(config, 100, weights, jax.tree.map(jnp.zeros_like, weights.params), jnp.int32(0))
-    step, losses = jax.jit(make_step(config, network, 100, ())), []
+    network, weights = tiny()
+    hooks = {
+        "attack": "apgd",
+        "optimizer": "adamw",
+        "learning_rate": 0.03,
+        "freeze": "norm",
+        "epsilon_warmup": (0, 0.1),
+    }
+    whole = trainer(Config(method=method, attack_steps=1, **EVERYTHING, **hooks), network)
+    state, step, losses = whole.init(weights), jax.jit(whole.step), []
     for _ in range(100):
-        state, figures = step(state, PIXELS, LABELS)
-        losses.append(figures[0])
+        state, metrics = step(state, PIXELS, LABELS)
+        losses.append(metrics[0])
     assert np.mean(losses[-20:]) < np.mean(losses[:20]) - 0.05
 
 
 @pytest.mark.parametrize(("ratio", "count"), [(None, 11), (0.25, 4), (0.001, 1), (1, 16)])
 def test_a_batch_has_its_share_of_extra_images(data, tmp_path, ratio, count):
     np.savez(tmp_path / "white.npz", image=np.full((3, 6, 6), 255, np.uint8), label=[2, 2, 2])
-    job = prepare(runs.config(data, tmp_path / "run", extra_data=tmp_path / "white.npz", extra_ratio=ratio))
-    with feed(job.config, job.dataset.train, job.extra, 16, 0, Devices()) as batches:
+    setup = prepare(runs.config(data, tmp_path / "run", extra_data=tmp_path / "white.npz", extra_ratio=ratio))
+    with feed(setup.config, setup.dataset.train, setup.extra, 16, 0, Devices()) as batches:
         pixels, labels = map(np.asarray, next(batches))
     white = (pixels == 255).all((1, 2, 3))
     assert white.sum() == count and (labels[white] == 2).all()
@@ -100,7 +111,7 @@ def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, 
     stop_after(monkeypatch, runs.config(data, tmp_path / "broken", **settings), 6)
     runs.assert_identical(train(runs.config(data, tmp_path / "broken", **settings)), whole)
 
-    arrays, images = open_checkpoint(whole, "last").arrays, toys.stripes()["x_test"] / 255
+    arrays, images = whole.checkpoint("last").arrays, toys.stripes()["x_test"] / 255
     assert not np.allclose(arrays["params.head.kernel"], arrays["raw.params.head.kernel"])
     right = load_model(whole, model=runs.MODEL)(images).argmax(1) == toys.stripes()["y_test"]
     assert 100 * right.mean() == pytest.approx(whole.results()["clean"])
@@ -117,12 +128,12 @@ def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, 
 
 def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     given = []
-    monkeypatch.setattr(loop, "train", given.append)
+    monkeypatch.setattr("exgrad_jax.training.train.train", given.append)
     monkeypatch.setattr(shell, "set_up_process", lambda: None)
     train_command.main(["--attack-steps=10", "--recipe", "fast"], preset=Config(epochs=200))
     axes, _ = grid.read_axes(["--attack-steps=10", "--recipe", "paper", "fast"])
     paper, fast = grid.combinations(Config(epochs=200), axes)
-    wanted = Config(**RECIPES["fast"] | {"attack_steps": 10, "epochs": 200})
+    wanted = Config(method="awp", ema=0.995, learning_rate=0.2, schedule="cosine", warmup=0.03, epochs=200)
     assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200) == wanted
     assert paper == Config(epochs=200) != wanted
 
@@ -137,7 +148,7 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
 )
 def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, setting):
     given = []
-    monkeypatch.setattr(loop, "train", given.append)
+    monkeypatch.setattr("exgrad_jax.training.train.train", given.append)
     monkeypatch.setattr(shell, "set_up_process", lambda: None)
     train_command.main(["--recipe=fast", word])
     given += grid.combinations(Config(), grid.read_axes(["--recipe=fast", word])[0])
@@ -168,9 +179,3 @@ def test_a_recipe_that_could_change_nothing_is_refused():
 def test_a_wrong_setting_is_named(settings, message):
     with pytest.raises(ValueError, match=message):
         Config(**settings)
-
-
-def test_a_released_run_keeps_its_default_folder():
-    record = Run(FIXTURES / "format-1").record()
-    assert identity.default_folder(record).name == "digits-wrn-10-1-pgd-at-seed0-9bdbf0e4"
-    assert identity.default_folder(record | {"ema": 0.9}).name != "digits-wrn-10-1-pgd-at-seed0-9bdbf0e4"

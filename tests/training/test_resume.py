@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import shutil
 import signal
 import time
@@ -8,12 +9,13 @@ import pytest
 from PIL import Image
 
 from exgrad_jax import evaluate, load_model, train
+from exgrad_jax.backend.interrupts import Stopped
 from exgrad_jax.cli import main
-from exgrad_jax.training import checkpoints, step
-from exgrad_jax.training.checkpoints import Checkpoint, Checkpoints
-from exgrad_jax.training.interrupts import Stopped
-from exgrad_jax.training.job import prepare
-from exgrad_jax.training.run import Run
+from exgrad_jax.runs import checkpoints
+from exgrad_jax.runs.checkpoints import Checkpoint, Checkpoints
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.training import schedules
+from exgrad_jax.training.setup import prepare
 from tests import processes, toys
 from tests.training import runs
 
@@ -33,7 +35,7 @@ def test_each_signal_saves_and_the_run_ends_identical_even_with_its_data_moved(d
         file.write('{"epoch": 4, "sec')
     elsewhere = shutil.copy(data, tmp_path / "elsewhere.npz")
     runs.assert_identical(train(runs.config(elsewhere, out)), unbroken)
-    assert Run(out).record()["data"] == str(elsewhere)
+    assert Run(out).config().data == str(elsewhere)
 
 
 def test_an_early_best_survives_a_resume_and_a_damaged_checkpoint(data, unbroken, tmp_path, monkeypatch, capsys):
@@ -64,10 +66,10 @@ def test_a_failed_last_save_is_an_error_and_the_one_before_still_loads(data, unb
 
 
 def test_divergence_names_the_step_and_keeps_the_good_checkpoints(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(step, "make_schedule", lambda *_: lambda count: 0.1 / (count != 9))
+    monkeypatch.setattr(schedules, "learning_rate", lambda *_: lambda count: 0.1 / (count != 9))
     with pytest.raises(SystemExit, match="non-finite at step 10, in epoch 3"):
         main(runs.flags(data, tmp_path, method="pgd-at", checkpoint_minutes=0))
-    last, _ = Checkpoints(tmp_path / "checkpoints", "val-pgd").recover()
+    last, _ = Run(tmp_path).checkpoints().recover()
     assert last.name == "epoch-0002-step-000001"
     assert np.isfinite(load_model(tmp_path, model=runs.MODEL)(np.zeros((1, 6, 6, 1)))).all()
 
@@ -105,7 +107,7 @@ def test_nothing_is_written_through_a_link(copy, tmp_path):
 
 def test_a_finished_run_says_so_and_changes_nothing(data, copy, capsys):
     before = runs.snapshot(copy)
-    main(runs.flags(data, copy, epsilon="1/10", trades_lambda=3, workers=1))
+    main(runs.flags(data, copy, epsilon="1/10", radius=1, workers=1))
     assert "is finished" in capsys.readouterr().out
     assert runs.snapshot(copy) == before
 
@@ -134,7 +136,7 @@ def test_a_newer_format_is_refused(copy):
 
 
 def test_a_live_process_holds_the_folder_and_a_dead_one_does_not(data, tmp_path):
-    imports = "import time; from exgrad_jax.training.run import Run"
+    imports = "import time; from exgrad_jax.runs.folder import Run"
     code = f"{imports}\nwith Run({str(tmp_path)!r}).locked(): print(); time.sleep(99)"
     with processes.start("-c", code) as holder:
         try:
@@ -158,21 +160,19 @@ def test_kills_at_seeded_moments_change_nothing(data, unbroken, tmp_path):
 
 
 def test_a_nan_score_never_displaces_the_best_and_checkpoints_stay_few(tmp_path):
-    store, history = Checkpoints(tmp_path, "val-pgd"), []
+    store, history = Checkpoints(tmp_path), []
     for epoch, score in enumerate([0.1, 0.5, float("nan"), 0.3, 0.2], 1):
         history = [*history, {"epoch": epoch, "val_pgd": score, "val_clean": 1.0}]
-        store.save(Checkpoint({"params.w": np.float32([epoch])}, history, [], 0.0))
+        store.save(Checkpoint({"params.w": np.float32([epoch])}, history, [], 0.0), "val-pgd")
     store.wait()
     newest, _ = store.recover()
-    assert (newest.name, store.best(newest.history)) == ("epoch-0005", "epoch-0002")
+    assert (newest.name, store.best(newest.history, "val-pgd")) == ("epoch-0005", "epoch-0002")
     assert store.names() == ["epoch-0002", "epoch-0004", "epoch-0005"]
 
 
-def test_a_checkpoint_whose_numbers_changed_is_damaged(tmp_path, monkeypatch):
-    store = Checkpoints(tmp_path, "val-pgd")
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "digest", lambda *_: "of other numbers")
-        store.save(Checkpoint({"params.w": np.float32([1])}, [], [[0.0]], 0.0))
-        store.wait()
-    with pytest.raises(OSError, match="is damaged .its content has changed"):
-        store.load("epoch-0000-step-000001")
+def test_a_checkpoint_that_cannot_be_read_back_stops_the_run_at_once(data, tmp_path, monkeypatch):
+    digests = itertools.count()
+    monkeypatch.setattr(checkpoints, "digest", lambda *_: str(next(digests)))
+    with pytest.raises(OSError, match="could not be written and read back.*its content has changed"):
+        train(runs.config(data, tmp_path, epochs=500))
+    assert len(Run(tmp_path).metrics()) <= 2

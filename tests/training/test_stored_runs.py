@@ -14,7 +14,7 @@ import pytest
 
 from exgrad_jax import evaluate, load_model, train
 from exgrad_jax.cli import main
-from exgrad_jax.training.run import Run
+from exgrad_jax.runs.folder import Run
 from tests.processes import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -1,4 +1,4 @@
-"""Goes through a batch a few images at a time, so that what is made of them on the way stays in a CPU's cache."""
+"""Goes through a batch a few images at a time, so that intermediate values stay in a CPU's cache."""
 
 from collections.abc import Callable
 
@@ -14,11 +14,11 @@ Function = Callable[..., jax.Array]
 
 
 def chunk_size(each: int, shared: int, images: int) -> int:
-    """For a function that makes `each` floats of every image, and reads `shared` floats for all of them."""
+    """Images in a chunk, for a function that writes `each` floats per image and reads `shared` floats per chunk."""
     # A loop over a split batch would gather it, and in a small one the loop's own copies cost more than it saves.
     if jax.device_count() > 1 or images * each <= 4 * _CACHED_FLOATS:
         return images
-    if compiler.YNN_USES_ONE_CORE and not compiler.for_eigen.value:  # it shares out only large products
+    if compiler.YNN_USES_ONE_CORE and not compiler.for_eigen.value:  # YNNPACK uses all cores only on large products
         return images
     least = max(_CACHED_FLOATS, 2 * shared) / each
     return min((size for size in range(1, images) if images % size == 0 and size >= least), default=images)

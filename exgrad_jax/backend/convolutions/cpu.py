@@ -1,8 +1,8 @@
 """The fastest form of a convolution and its gradients on a CPU, by its shape.
 
 XLA's own gradients multiply by the zeros that a stride leaves, and are 5 to 100 times slower again inside a compiled
-loop. Here wide 3x3 layers use Winograd's form, and strided or thin ones a matrix product. The batch size has no say, so
-it cannot change an image's result.
+loop. Here wide 3x3 layers use Winograd's form, and strided or thin ones a matrix product. The choice ignores the batch
+size, so that cannot change an image's result. A tap is one position in the kernel.
 """
 
 import math
@@ -59,7 +59,7 @@ def input_gradient(cotangent: jax.Array, kernel: jax.Array, window: Window, shap
         return forward(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), window._replace(padding=rest))
 
     def some(cotangent: jax.Array) -> jax.Array:
-        # One product gives what each output owes to the pixels that it saw.
+        # One product gives each output's contribution to the gradient of every pixel in its window.
         shares = cotangent.reshape(-1, features) @ kernel.reshape(-1, features).T
         shares = shares.reshape(*cotangent.shape[:3], height, width, -1)
         rows = [_fold([shares[:, :, :, i, j] for j in range(width)], window, shape, axis=2) for i in range(height)]
@@ -81,14 +81,14 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, 
 
 
 def _winograd_wins(images: jax.Array, kernel: jax.Array, window: Window) -> bool:
-    """It must repay the transforms of the tiles and of the kernel."""
+    """Whether the products that it saves outweigh the transforms of the tiles and of the kernel."""
     fits = kernel.shape[:2] == (3, 3) and window.strides == (1, 1) and jnp.finfo(images.dtype).bits >= 32
     thinner, wider = sorted(kernel.shape[2:])
     return fits and thinner >= 16 and wider >= 32 and min(images.shape[1:3]) >= (4 if thinner >= 128 else 7)
 
 
 def _patches_win(kernel: jax.Array, window: Window) -> bool:
-    """They are a copy of the images for each tap of the kernel, which is cheap only in these cases."""
+    """Whether to use one matrix product on patches, which copy the images once for each tap of the kernel."""
     return window.strides != (1, 1) or kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1)
 
 

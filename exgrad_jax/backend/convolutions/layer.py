@@ -25,7 +25,7 @@ def _tuned(images: jax.Array, kernel: jax.Array, window: Window, shape: tuple[in
 
 
 def _saving(images: CustomVJPPrimal, kernel: CustomVJPPrimal, window: Window, _: tuple[int, ...]) -> tuple[Any, Any]:
-    # An attack leaves the kernel alone, and so keeps no activations.
+    # An attack needs no gradient for the kernel, so the images need not be saved for it.
     return _forward(images.value, kernel.value, window), (images.value if kernel.perturbed else None, kernel.value)
 
 

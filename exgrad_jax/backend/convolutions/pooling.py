@@ -13,7 +13,7 @@ def _larger(first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.where((second > first) | jnp.isnan(second), second, first)
 
 
-# By JAX's primitive: how two values join, and the value that changes nothing.
+# By JAX's primitive: how two values are combined, and the identity of that operation.
 KINDS: dict[str, tuple[Callable[[jax.Array, jax.Array], jax.Array], float]] = {
     "reduce_window_max": (_larger, -jnp.inf),
     "reduce_window_sum": (jnp.add, 0.0),
@@ -34,10 +34,10 @@ def pool(
         borders = [(0, 0, 0)] * array.ndim
         borders[axis] = (before, groups * stride - before - array.shape[axis], 0)
         padded = lax.pad(array, jnp.asarray(neutral, array.dtype), borders)
-        # A strided slice's gradient is spread among zeros, while those of the stride's phases are only stacked.
+        # A reshape stands in for strided slices, whose gradients would have to be interleaved with zeros.
         grouped = padded.reshape(*array.shape[:axis], groups, stride, *array.shape[axis + 1 :])
         phases = jnp.unstack(grouped, axis=axis + 1)
         shifts = (divmod(tap, stride) for tap in range(taps))
-        seen = (lax.slice_in_dim(phases[phase], shift, shift + outputs, axis=axis) for shift, phase in shifts)
-        array = functools.reduce(join, seen)
+        shifted = (lax.slice_in_dim(phases[phase], shift, shift + outputs, axis=axis) for shift, phase in shifts)
+        array = functools.reduce(join, shifted)
     return array

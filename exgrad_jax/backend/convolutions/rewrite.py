@@ -1,5 +1,6 @@
 """Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, when JAX runs on a CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,11 +11,12 @@ from jax.extend import core
 from exgrad_jax.backend.convolutions import pooling
 from exgrad_jax.backend.convolutions.cpu import Window
 from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend.interpreter import rewritten
 from exgrad_jax.backend.programs import CHANNELS_LAST
 
 T = TypeVar("T")
 
-_MOST_TAPS = 49  # the program grows with the taps
+_MOST_TAPS = 49  # positions in a kernel or window; the program grows with their number
 
 
 def with_fast_convolutions(function: Callable[..., T]) -> Callable[..., T]:
@@ -22,72 +24,37 @@ def with_fast_convolutions(function: Callable[..., T]) -> Callable[..., T]:
 
     Convolutions at the highest precision stay as they are. So do grouped and dilated ones, and those inside loops.
     """
-    if jax.default_backend() != "cpu":
-        return function
-
-    def rewritten(*arguments: Any) -> T:
-        program, outputs = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(outputs), _evaluate(program))
-
-    return rewritten
+    return rewritten(function, _faster) if jax.default_backend() == "cpu" else function
 
 
-def _evaluate(program: core.ClosedJaxpr, *arguments: Any) -> list[Any]:
-    jaxpr = program.jaxpr
-    if not _has_work(jaxpr):
-        return jax.core.eval_jaxpr(jaxpr, program.consts, *arguments)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*program.consts, *arguments], strict=True))
-
-    def read(variables: Any) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
-
-    for equation in jaxpr.eqns:
-        primitive, params, operands = equation.primitive, equation.params, read(equation.invars)
-        if _is_plain_convolution(equation):
-            results = [convolve(*operands, Window(params["window_strides"], params["padding"], params["precision"]))]  # type: ignore
-        elif _is_plain_pooling(equation):
-            window = params["window_dimensions"], params["window_strides"], params["padding"]
-            results = [pooling.pool(primitive.name, operands[0], *window)]
-        elif primitive.name == "jit" and _has_work(params["jaxpr"].jaxpr):
-            results = _evaluate(params["jaxpr"], *operands)
-        else:
-            with equation.ctx.manager:
-                result = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results = result if primitive.multiple_results else [result]
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+def _faster(primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
+    if primitive.name == "conv_general_dilated" and _is_plain_convolution(types[1].shape, params):
+        window = Window(params["window_strides"], params["padding"], params["precision"])
+        replacement: Any = functools.partial(convolve, window=window)
+    elif primitive.name in pooling.KINDS and _is_plain_pooling(params):
+        geometry = {"window": params["window_dimensions"], "strides": params["window_strides"]}
+        replacement = functools.partial(pooling.pool, primitive.name, **geometry, padding=params["padding"])
+    else:
+        return None
+    result, _ = primitive.abstract_eval(*types, **params)
+    return replacement if all(map(_is_plain_array, [*types, result])) else None
 
 
-def _has_work(jaxpr: core.Jaxpr) -> bool:
-    calls = (equation.params["jaxpr"].jaxpr for equation in jaxpr.eqns if equation.primitive.name == "jit")
-    return any(_is_plain_convolution(e) or _is_plain_pooling(e) for e in jaxpr.eqns) or any(map(_has_work, calls))
-
-
-def _is_plain_convolution(equation: core.JaxprEqn) -> bool:
-    if equation.primitive.name != "conv_general_dilated":
-        return False
-    params, kernel = equation.params, equation.invars[1].aval
+def _is_plain_convolution(kernel_shape: tuple[int, ...], params: dict[str, Any]) -> bool:
     return (
         params["dimension_numbers"] == CHANNELS_LAST
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
         and params["feature_group_count"] == params["batch_group_count"] == 1
         and jax.lax.Precision.HIGHEST not in (params["precision"] or ())
-        and _has_plain_arrays(equation)
-        and kernel.shape[0] * kernel.shape[1] <= _MOST_TAPS  # type: ignore[attr-defined]
+        and kernel_shape[0] * kernel_shape[1] <= _MOST_TAPS
     )
 
 
-def _is_plain_pooling(equation: core.JaxprEqn) -> bool:
-    params = equation.params
-    return (
-        equation.primitive.name in pooling.KINDS
-        and {*params["base_dilation"], *params["window_dilation"]} == {1}
-        and _has_plain_arrays(equation)
-        and sum(params["window_dimensions"]) <= _MOST_TAPS
-    )
+def _is_plain_pooling(params: dict[str, Any]) -> bool:
+    undilated = {*params["base_dilation"], *params["window_dilation"]} == {1}
+    return undilated and sum(params["window_dimensions"]) <= _MOST_TAPS
 
 
-def _has_plain_arrays(equation: core.JaxprEqn) -> bool:
-    """They are float32, and neither empty nor explicitly sharded."""
-    arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
-    return all(array.dtype == jnp.float32 and array.size and not any(array.sharding.spec) for array in arrays)
+def _is_plain_array(array: Any) -> bool:
+    """Whether it is float32, and neither empty nor explicitly sharded."""
+    return array.dtype == jnp.float32 and array.size and not any(array.sharding.spec)

@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
     @property
     def side(self) -> int:
-        """Of a tile of the output."""
+        """The side of a tile of the output."""
         return self.a.shape[1]
 
 

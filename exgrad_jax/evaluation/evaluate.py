@@ -1,0 +1,98 @@
+"""`evaluate`: a run's accuracy on a test set, as it is and under attack."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.backend.devices import Devices, memory_advice
+from exgrad_jax.console import Console, threat_text
+from exgrad_jax.evaluation.evaluator import Evaluator
+from exgrad_jax.evaluation.images import open_test_set
+from exgrad_jax.evaluation.scoring import Scorer
+from exgrad_jax.evaluation.trained import open_trained
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.metrics import SELECTION
+from exgrad_jax.runs.results import HEADLINE, TITLES, Evaluation, read_attacks
+
+_MOST_CLASSES_SHOWN = 20
+
+
+def evaluate(
+    run_dir: str | os.PathLike[str],
+    *,
+    attacks: Sequence[str] = HEADLINE,
+    test_size: int | None = None,
+    checkpoint: Literal["best", "last"] = "best",
+    epsilon: float | None = None,
+    norm: str | None = None,
+    data: Any = None,
+    bit_depth: int | None = None,
+    model: Any = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    save_adversarial: bool = False,
+) -> Evaluation:
+    """Measures a run's test accuracy, adds it to results.json and returns that entry. See `exgrad evaluate --help`."""
+    run, devices, console = Run(run_dir), Devices(), Console()
+    record, attacks = run.record(), read_attacks(attacks)
+    config = record.config
+    if (batch_size is not None and batch_size < 1) or not 0 <= seed < 2**32:
+        raise ValueError("--batch-size must be 1 or more, and --seed from 0 to 2**32 - 1.")
+    if devices.hosts > 1:
+        raise ValueError("An evaluation uses the devices of one host. Start it as a single process.")
+    norm = norm or config.norm
+    # The run's radius means nothing in another norm, where the usual one is taken.
+    epsilon = config.epsilon if epsilon is None and norm == config.norm else epsilon
+    pgd = PGD(None if epsilon is None else float(epsilon), steps=config.eval_attack_steps, norm=norm)
+    pgd.threat.check_shape(record.dataset.image_shape)
+
+    with run.locked(), memory_advice("Use a smaller --batch-size."):
+        trained, test = open_trained(run, checkpoint, model), open_test_set(record, data, bit_depth)
+        is_own_data, is_best = test.fingerprint == record.dataset.fingerprint["test"], False
+        count = len(test.sample(config.test_size if test_size is None and is_own_data else test_size))
+        with contextlib.suppress(OSError):  # the last checkpoint can be evaluated without a best one
+            is_best = trained.checkpoint == run.checkpoint_name("best")
+        chosen = f", chosen by {SELECTION[config.select]}" if is_best else ""
+        console.say(f"{run.path}: checkpoint {trained.checkpoint}{chosen}; {count:,} test images on {devices}")
+        if not run.is_finished():
+            console.warn("This run has not finished training.")
+        if not is_own_data:
+            console.warn("These are not the run's own test images, so its headline figures stay as they are.")
+
+        scorer = Scorer(trained.network, pgd, devices, min(batch_size or config.batch_size, count), seed)
+        evaluator = Evaluator(run, record, trained, test, count, scorer, console, batch_size)
+        entry = evaluator.measure(attacks, count)
+        is_own = is_best and is_own_data and (norm, pgd.threat.epsilon, seed) == (config.norm, config.epsilon, 0)
+        evaluator.publish([entry], **evaluator.setting | {"chosen_by": config.select} if is_own else {})
+        show_evaluations(console, [entry], by_class=True)
+        if save_adversarial:
+            console.say(f"The adversarial images are in {evaluator.save_adversarial(attacks, count)}")
+        console.say(
+            f"The results are in {run.path / 'results.json'}, and each image's verdict in {evaluator.store.path}"
+        )
+    return entry
+
+
+def show_evaluations(console: Console, entries: list[Evaluation], by_class: bool = False) -> None:
+    """A row for each set of images, so that no row mixes two."""
+    last = entries[-1]
+    names = [name for name in TITLES if any(entry.get(name) is not None for entry in entries)]
+    titles = [TITLES[name] for name in names]
+
+    def cell(entry: Evaluation, name: str) -> str:
+        return "" if entry.get(name) is None else f"{entry[name]:.2f}±{entry['error'][name]:.2f}"
+
+    console.say(f"Test accuracy in %, with its standard error, under {threat_text(last['norm'], last['epsilon'])}:")
+    rows = ([f"{entry['images']:,}", *(cell(entry, name) for name in names)] for entry in entries)
+    console.table(["images", *titles], rows)
+    if last["cumulative"] and last["autoattack"] is not None:
+        stages = ", ".join(f"{TITLES[name]} {value:.2f}" for name, value in last["cumulative"].items())
+        console.say(f"Each attack above is measured alone. Cumulative, after each stage: {stages}")
+    if by_class:
+        worst = sorted(last["by_class"], key=lambda row: row[names[-1]])[:_MOST_CLASSES_SHOWN]
+        rows = ([row["class"], str(row["images"]), *(f"{row[name]:.1f}" for name in names)] for row in worst)
+        console.table(["class, worst first", "images", *titles], rows)
+    for warning in dict.fromkeys([*last["warnings"], *entries[0]["warnings"]]):
+        console.warn(warning)

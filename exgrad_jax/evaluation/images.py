@@ -1,0 +1,129 @@
+"""A run's data, and the images to test it on: its own, or others that are matched to its classes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exgrad_jax.attacks.classifier import batches
+from exgrad_jax.data.dataset import RULES, Dataset, Split, pixel_digests
+from exgrad_jax.data.extra import Extra
+from exgrad_jax.data.sources import read_dataset, read_test_set
+from exgrad_jax.data.splits import sample_order
+from exgrad_jax.runs import files
+from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
+
+_TRAINING_HASHES = "training-hashes.npz"
+_DECODED_AT_ONCE = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EvaluationSet:
+    split: Split
+    fingerprint: str
+    order: np.ndarray  # the first N of these indices are the sample of N images
+    warnings: tuple[str, ...] = ()
+    dataset: Dataset | None = None  # if these are the run's own test images
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "EvaluationSet":
+        # The first rules put the test images in an order whose samples gave every class the same weight.
+        order = sample_order(dataset.test.labels) if dataset.rules == 1 else np.arange(len(dataset.test))
+        return cls(dataset.test, dataset.test.fingerprint(), order, dataset=dataset)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.split.store.shape
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        """These images as floats in [0, 1]. No more than these are ever decoded or converted."""
+        return as_floats(self.split.images(indices))
+
+    def sample(self, size: int | None) -> np.ndarray:
+        if size is not None and not 1 <= size <= len(self.order):
+            raise ValueError(f"--test-size={size} must be from 1 to {len(self.order):,}, the size of the test set.")
+        return self.order[:size]
+
+
+def as_floats(pixels: np.ndarray) -> np.ndarray:
+    return np.divide(pixels, 255, dtype=np.float32)
+
+
+def open_dataset(config: Config, data: Any = None, classes: Sequence[str] | None = None, rules: int = RULES) -> Dataset:
+    """The data of a config, or `data` in its place, with the whole test set."""
+    if isinstance(data, Dataset):
+        return data
+    if data is None and config.data.startswith(FROM_PYTHON):
+        raise ValueError("This run's data was passed from Python. Give it again: --data=PATH, or data=... in Python.")
+    return read_dataset(
+        config.data if data is None else data,
+        train_size=config.train_size,
+        val_size=config.val_size,
+        image_size=config.image_size,
+        bit_depth=config.bit_depth,
+        class_list=config.class_list,
+        class_count=None if config.class_list else config.class_count,
+        classes=classes,
+        rules=rules,
+    )
+
+
+def open_test_set(record: RunRecord, data: Any = None, bit_depth: int | None = None) -> EvaluationSet:
+    """The run's own test images if `data` holds them. Otherwise all the test images in `data`."""
+    config = record.config.updated(bit_depth=bit_depth or record.config.bit_depth)
+    with contextlib.suppress(*[] if data is None else [ValueError, OSError]):  # other data need not be fit to train on
+        dataset = open_dataset(config, data, record.classes, record.dataset.rules)
+        is_same = dataset.classes == record.classes and dataset.test.fingerprint() == record.dataset.fingerprint["test"]
+        if is_same:
+            return EvaluationSet.of(dataset)
+    if data is None:
+        raise ValueError(
+            f"The test images in {config.data} have changed since the run. Give the original ones with --data, or "
+            "name these with --data to evaluate on them all the same."
+        )
+    split, warnings = read_test_set(
+        data,
+        classes=record.classes,
+        image_shape=record.dataset.image_shape,
+        image_size=config.image_size,
+        bit_depth=config.bit_depth,
+        class_subset=bool(config.class_list or config.class_count),
+    )
+    return EvaluationSet(split, split.fingerprint(), np.arange(len(split)), tuple(warnings))
+
+
+def training_hashes(dataset: Dataset, extra: Extra | None) -> np.ndarray:
+    """A hash of each image that a run learns from, or chooses its checkpoint by."""
+    parts = [dataset.train.digests(), dataset.val.digests(), *([extra.digests()] if extra else [])]
+    return np.unique(np.concatenate(parts))
+
+
+def store_training_hashes(run: Run, dataset: Dataset, extra: Extra | None = None) -> None:
+    """Keeps the hashes in the run's folder, so that any test set can be checked against them later."""
+    if not (path := run.path / _TRAINING_HASHES).exists():
+        files.write_arrays(path, {"hashes": training_hashes(dataset, extra)})
+
+
+def also_in_training(run: Run, test: EvaluationSet) -> np.ndarray:
+    """Which test images the run has learnt from. Formats 1 and 2 stored no hashes, so there it takes the run's data."""
+    if test.dataset:
+        store_training_hashes(run, test.dataset)
+    if not (path := run.path / _TRAINING_HASHES).exists():
+        return np.zeros(len(test.split), bool)
+    hashes = files.read_arrays(path, "Delete it: the next evaluation on the run's own data writes it again.")["hashes"]
+    found = np.isin(test.split.digests(), hashes)
+    if not test.dataset and test.split.pixels is None:  # the run may have hashed its files' pixels, not their bytes
+        for part in batches(np.arange(len(found)), _DECODED_AT_ONCE):
+            found[part] |= np.isin(pixel_digests(test.split.images(part)), hashes)
+    return found
+
+
+def leak_warning(leaked: int, images: int) -> str:
+    return (
+        f"{leaked:,} of the {images:,} test images are also among the training images, byte for byte. Accuracy on "
+        "new images may be lower."
+    )

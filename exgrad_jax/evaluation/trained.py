@@ -1,0 +1,118 @@
+"""A run's trained model, opened from its folder."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from exgrad_jax.backend import programs
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.runs.checkpoints import Checkpoint, digest, named
+from exgrad_jax.runs.fingerprint import FLOAT32_ROUNDING, Fingerprint, jitter, noise
+from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    network: Network
+    weights: Weights  # in NumPy
+    checkpoint: str  # the name of its folder
+
+    @property
+    def digest(self) -> str:
+        return digest(named_weights(self.weights))
+
+    def logits_fn(self, device: Any = None) -> Callable[[Any], jax.Array]:
+        weights = jax.device_put(self.weights, device)
+        apply = jax.jit(lambda weights, images: self.network.apply(weights, images)[0])
+        return lambda images: apply(weights, images)
+
+
+def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", model: Any = None) -> Callable[..., Any]:
+    """A run's classifier, as a function from NHWC images in [0, 1] to logits, in inference mode.
+
+    Args:
+        checkpoint: "best" or "last".
+        model: For a run of your own model, that model again: a run folder never imports code by itself.
+    """
+    run = Run(run_dir)
+    logits_fn, shape = open_trained(run, checkpoint, model).logits_fn(), run.record().dataset.image_shape
+
+    def checked(images: Any) -> jax.Array:
+        images = jnp.asarray(images)
+        if images.shape[1:] != shape or not jnp.issubdtype(images.dtype, jnp.floating):
+            raise ValueError(
+                f"images are {images.dtype} of shape {images.shape}, but this model takes floats in [0, 1] of shape "
+                f"(batch, {', '.join(map(str, shape))})."
+            )
+        # The plain convolutions, unless the caller has chosen: exact, and open to every JAX transformation.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            return logits_fn(images)
+
+    return checked
+
+
+def open_trained(run: Run, which: str = "best", model: Any = None) -> Trained:
+    """Refuses a `model` that does not compute, with the checkpoint's weights, what the run's own did."""
+    record = run.record()
+    if model is None and not is_built_in(record.model):
+        hint = "module:factory" if record.model.startswith(FROM_PYTHON) else record.model
+        raise ValueError(
+            f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
+            f"If you trust it, name it again: --model={hint}, or model=... in Python."
+        )
+    network, checkpoint = network_for(record, model), run.checkpoint(which)
+    weights, shape = restore_weights(checkpoint, network), record.dataset.image_shape
+    expected = Fingerprint(**checkpoint.logits) if checkpoint.logits else None
+    if model is not None and is_built_in(record.model):
+        expected = logits_fingerprint(network_for(record), weights, shape)
+    if expected and not expected.matches(logits_fingerprint(network, weights, shape)):
+        raise ValueError(
+            f"This is not the model that the run trained, {record.model}: with the weights of {run.path} it gives "
+            "other logits. Give the model as it was in training."
+        )
+    return Trained(network, weights, checkpoint.name)
+
+
+def network_for(record: RunRecord, model: Any = None) -> Network:
+    config, data = record.config, record.dataset
+    model = record.model if model is None else model
+    return make_network(model, len(record.classes), data.image_shape, data.moments, config.seed, str(config.activation))
+
+
+def named_weights(weights: Weights) -> dict[str, Any]:
+    return named("params", weights.params) | named("statistics", weights.statistics)
+
+
+def restore_weights(checkpoint: Checkpoint, network: Network) -> Weights:
+    like = jax.eval_shape(network.init)
+    return Weights(checkpoint.restore("params", like.params), checkpoint.restore("statistics", like.statistics))
+
+
+def fixed_images(image_shape: tuple[int, ...]) -> np.ndarray:
+    """Four images to fingerprint a model on. Each has a slope under its noise, so that flipping it changes it."""
+    slopes = np.stack(np.meshgrid(*(np.linspace(-1, 1, side) for side in image_shape), indexing="ij"), -1)
+    tilted = np.moveaxis(slopes @ noise((3, 4), seed=1), -1, 0)
+    return (0.5 + 0.45 * np.tanh(0.7 * (tilted + noise(tilted.shape, seed=2)))).astype(np.float32)
+
+
+@jax.default_matmul_precision("highest")
+def logits_fingerprint(network: Network, weights: Weights, image_shape: tuple[int, ...]) -> Fingerprint:
+    images = fixed_images(image_shape)
+
+    def logits(amount: float) -> list[list[Any]]:
+        return [[network.apply(weights, jnp.asarray(jitter(images, amount)))[0]]]
+
+    return Fingerprint.measure(logits, rounding(network, weights, images))
+
+
+def rounding(network: Network, weights: Weights, images: np.ndarray) -> float:
+    """The relative error of one of the model's operations. It is large if the model itself asks for 16 bits."""
+    program = jax.make_jaxpr(lambda: network.apply(weights, jnp.asarray(images))[0])().jaxpr
+    return 2**-9 if programs.short_float(program) or programs.coarse_product(program) else FLOAT32_ROUNDING

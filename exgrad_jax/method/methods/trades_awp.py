@@ -1,0 +1,7 @@
+"""AWP on TRADES's loss."""
+
+import dataclasses
+
+from exgrad_jax.method.methods import trades
+
+METHOD = dataclasses.replace(trades.METHOD, name="TRADES-AWP", coefficients=(0, 0, 1))

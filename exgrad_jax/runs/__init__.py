@@ -1,0 +1,1 @@
+"""A run on disk: its config, record, folder, checkpoints and metrics. Nothing here trains or attacks."""

@@ -1,0 +1,82 @@
+"""The defaults that depend on other settings: those of a recipe, a method and an optimizer."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from exgrad_jax.method.definition import Method
+
+Settings = Mapping[str, Any]
+
+BETAS = ("beta_clean", "beta_adv", "beta_awp")
+DEFAULT_MODEL = "small-cnn"
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "fast": {"method": "awp", "attack_steps": 2, "ema": 0.995}
+    | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
+    | {"radius": 0.8, "response": "adjoint"},  # used only if the user chooses ExGrad instead of AWP
+}
+OPTIMIZERS = {
+    "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4, "momentum": 0.9},
+    "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
+}
+# The settings that only some runs use, each with what it needs.
+CONDITIONAL = {
+    **dict.fromkeys((*BETAS, "match_norm"), "a method without fixed coefficients, such as exgrad"),
+    **dict.fromkeys(("radius", "response"), "a coefficient to solve for, as in --method=exgrad"),
+    "kappa": "ExGrad's probes, and the adjoint and bfloat16 have none",
+    "gamma": "a method that perturbs the weights, such as awp or exgrad",
+    "trades_lambda": "a method with a KL term, such as trades or mart",
+    "step_size": "--attack=pgd",
+    "momentum": "--optimizer=sgd",
+    "weight_decay": "a built-in optimizer. Put the decay inside your own",
+}
+_EXGRAD = {"radius": 1.0, "response": "auto", "kappa": 0.1, "gamma": 0.01}
+_IMPLY_EXGRAD = {*BETAS, "match_norm", "radius", "response", "kappa"}
+
+
+def with_recipe(given: Settings) -> dict[str, Any]:
+    """The given settings on top of those of their `recipe`."""
+    given = dict(given)
+    if (name := given.pop("recipe", "paper")) not in RECIPES:
+        raise ValueError(f"--recipe={name} must be one of {', '.join(RECIPES)}.")
+    recipe = dict(RECIPES[name])
+    # If the user sets an ExGrad-only option such as `radius`, the recipe does not change the method.
+    if _IMPLY_EXGRAD & given.keys():
+        recipe.pop("method", None)
+    if given.get("optimizer", "sgd") != "sgd":  # the recipe's rate is SGD's
+        recipe.pop("learning_rate", None)
+    return recipe | given
+
+
+def usual(settings: Settings) -> dict[str, Any]:
+    """What the settings that are `None` in a new `Config` become, where they are used."""
+    optimizer = OPTIMIZERS.get(settings["optimizer"], {"learning_rate": OPTIMIZERS["sgd"]["learning_rate"]})
+    return {"model": DEFAULT_MODEL, "activation": "relu"} | _EXGRAD | optimizer
+
+
+def coefficients(settings: Settings, method: "Method") -> tuple[float | None, ...]:
+    """The method's coefficients, with --beta-* in the places that it leaves open."""
+    return tuple(settings[name] if own is None else own for name, own in zip(BETAS, method.coefficients, strict=True))
+
+
+def ignored(settings: Settings, method: "Method") -> list[str]:
+    """Those of the conditional settings that cannot affect this run."""
+    used = {*method.options, *OPTIMIZERS.get(settings["optimizer"], ())}
+    used |= {name for name, own in zip(BETAS, method.coefficients, strict=True) if own is None}
+    if None in method.coefficients:
+        used.add("match_norm")
+    if None in (betas := coefficients(settings, method)):
+        used |= {"radius", "response"}
+        if settings["response"] != "adjoint" and settings["precision"] != "bfloat16":
+            used.add("kappa")
+    if betas[2] != 0 or (settings["match_norm"] and "match_norm" in used):
+        used.add("gamma")
+    if settings["attack"] == "pgd":
+        used.add("step_size")
+    return [name for name in CONDITIONAL if name not in used]
+
+
+def is_set(name: str, value: Any) -> bool:
+    """No momentum and no weight decay are true of a run that ignores them, so those do not count."""
+    return bool(value) if name in ("match_norm", "momentum", "weight_decay") else value is not None

@@ -1,0 +1,80 @@
+"""The training attack on one batch: PGD, APGD or the user's own, on the method's attack loss."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from exgrad_jax import backend
+from exgrad_jax.attacks import apgd
+from exgrad_jax.attacks.pgd import PGD
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.method.definition import adversarial_cross_entropy
+from exgrad_jax.models.network import Network, Weights
+from exgrad_jax.training.components import Components
+
+
+def make_pgd(components: Components, share: Any = 1.0) -> PGD:
+    """The run's PGD, for this share of its epsilon."""
+    config = components.config
+    step_size = config.step_size and share * config.step_size
+    return PGD(share * config.epsilon, step_size, config.attack_steps, config.norm, components.method.attack_start)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adversary:
+    components: Components
+    network: Network
+    weights: Weights
+    dropout_key: jax.Array
+
+    def __call__(self, images: jax.Array, labels: jax.Array, key: jax.Array, share: Any = 1.0) -> jax.Array:
+        """Adversarial images, within this share of the run's epsilon."""
+        if attack := self.components.attack:
+            # The user's attack knows only the whole ball, so a smaller one is stretched to look like it.
+            def shrink(points: jax.Array) -> jax.Array:
+                return points if self.components.config.epsilon_warmup is None else images + share * (points - images)
+
+            loss = self.loss(images, labels)
+            return jax.lax.stop_gradient(shrink(attack(lambda points: loss(shrink(points)), images, key)))
+
+        pgd, is_apgd = make_pgd(self.components, share), self.components.config.attack == "apgd"
+
+        def iterate(images: jax.Array, labels: jax.Array, start: jax.Array) -> jax.Array:
+            loss = self.loss(images, labels, per_image=is_apgd)
+            if is_apgd:
+                return apgd.maximise(loss, images, key, pgd.threat, pgd.steps, start=start)
+            return pgd.iterate(loss, images, start)
+
+        is_random = is_apgd and pgd.start == "uniform"
+        start = apgd.first_point(images, key, pgd.threat) if is_random else pgd.first_point(images, key)
+        return backend.by_chunks(iterate, self._chunk_size(len(images)), images, labels, start)
+
+    def loss(self, clean: jax.Array, labels: jax.Array, per_image: bool = False) -> Callable[[jax.Array], jax.Array]:
+        """The method's attack loss as a function of the images: the batch's mean, or one value for each image."""
+        attack_loss = self.components.method.attack_loss
+        clean_logits = self._logits(clean)  # the compiler drops this pass if the loss ignores it
+
+        def of_one(*rows: jax.Array) -> jax.Array:
+            return attack_loss(*(row[None] for row in rows))
+
+        return lambda images: (jax.vmap(of_one) if per_image else attack_loss)(
+            self._logits(images), clean_logits, labels
+        )
+
+    def _logits(self, images: jax.Array) -> jax.Array:
+        config = self.components.config
+        key = self.dropout_key if config.attack_statistics == "batch" else None
+        dtype = jnp.bfloat16 if config.precision in ("mixed", "bfloat16") else None
+        return self.network.apply(self.weights, images, key, dtype)[0]
+
+    def _chunk_size(self, images: int) -> int:
+        """A few images can be attacked at a time if neither BatchNorm nor the loss lets them affect each other."""
+        config, attack_loss = self.components.config, self.components.method.attack_loss
+        is_known_loss = is_built_in(config.method) or attack_loss is adversarial_cross_entropy
+        if config.attack_statistics == "batch" or not is_known_loss:
+            return images
+        largest_weight = max(leaf.size for leaf in jax.tree.leaves(self.weights.params))
+        return backend.attack_chunk(self.network.largest_activation, largest_weight, images)

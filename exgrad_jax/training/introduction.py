@@ -1,0 +1,91 @@
+"""What the trainer says before its first step: what it is about to do, and what looks wrong."""
+
+import jax
+import numpy as np
+
+from exgrad_jax.attacks.checks import model_doubts
+from exgrad_jax.backend.devices import idle_gpu, rough_seconds
+from exgrad_jax.console import Console, command, duration, threat_text
+from exgrad_jax.evaluation.images import as_floats, leak_warning, training_hashes
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.runs.config import flag
+from exgrad_jax.runs.record import FROM_PYTHON
+from exgrad_jax.training import cost, freezing, hooks
+from exgrad_jax.training.feed import extra_places
+from exgrad_jax.training.setup import Setup
+
+
+def introduce(setup: Setup, console: Console) -> None:
+    config, record, dataset, say = setup.config, setup.record, setup.dataset, console.say
+    params = jax.eval_shape(setup.network.init).params
+    say(f"device  {setup.devices}, precision {config.precision}")
+    say(f"model   {config.model}, {sum(leaf.size for leaf in jax.tree.leaves(params)):,} parameters")
+    if config.init:
+        say(f"init    {config.init}")
+    if frozen := freezing.frozen_names(params, config.freeze):
+        layers = dict.fromkeys(name.partition("/")[0] for name in frozen)
+        say(f"frozen  {len(frozen)} of {len(jax.tree.leaves(params))} tensors, in {', '.join(layers)}")
+    say(
+        f"data    {dataset.name}, {len(dataset.classes)} classes, {' x '.join(map(str, dataset.image_shape))}: "
+        f"{len(dataset.train):,} images to train on, {len(dataset.val):,} held out, {setup.test_images:,} to test"
+    )
+    if setup.extra:
+        rows = extra_places(config, record.images_per_step).sum()
+        say(f"extra   {len(setup.extra):,} images, for {rows:,} of each batch")
+    radius = f", R = {config.radius:g}" if config.radius else ""
+    say(f"method  {record.method_name}{radius}, {config.attack} attack at {threat_text(config.norm, config.epsilon)}")
+    say(f"update  {config.optimizer}, learning rate {config.learning_rate:g}")
+    say(f"steps   {config.epochs} x {record.steps_per_epoch:,}, of {record.images_per_step:,} images each")
+    say(f"folder  {setup.run.path}")
+    about_data = [*dataset.warnings, *(setup.extra.warnings if setup.extra else ()), *_about_leaks(setup)]
+    for warning in (*setup.warnings, *about_data, *_about_model(setup), *_about_speed(setup)):
+        console.warn(warning)
+
+
+def _about_leaks(setup: Setup) -> list[str]:
+    leaked = np.isin(setup.dataset.test.digests(), training_hashes(setup.dataset, setup.extra))
+    return [leak_warning(int(leaked.sum()), len(leaked))] if leaked.any() else []
+
+
+def _about_model(setup: Setup) -> list[str]:
+    if is_built_in(setup.record.model):
+        return []
+    weights = jax.device_get(setup.network.init())
+    weights = weights._replace(params=hooks.shaken(weights.params))
+    images = as_floats(setup.dataset.train.images(np.arange(min(len(setup.dataset.train), 4))))
+    return model_doubts(lambda images: setup.network.apply(weights, images)[0], images)
+
+
+def _about_speed(setup: Setup) -> list[str]:
+    if not setup.devices.is_cpu:
+        return []
+    gpu, record = idle_gpu(), setup.record
+    warnings = (
+        [f'This machine has an {gpu}, but JAX is not using it. Install: pip install "jax[cuda12]"'] if gpu else []
+    )
+    flops = cost.forward_flops(setup.network, record.dataset.image_shape)
+    # Counting the passes means tracing a step, which a run that is surely short can do without.
+    if flops * setup.total_steps * record.images_per_step > 1e12:
+        seconds = rough_seconds(flops * cost.training_passes(setup.components, record))
+        if seconds > 3600:
+            warnings.append(
+                f"On this CPU the run will take roughly {duration(seconds)}. This one finishes in minutes:\n  "
+                + _small_command(setup)
+            )
+    return warnings
+
+
+def _small_command(setup: Setup) -> str:
+    config = setup.config
+    settings = {
+        "data": "PATH" if config.data.startswith(FROM_PYTHON) else config.data,
+        "bit_depth": config.bit_depth,
+        "class_list": config.class_list,
+        "class_count": config.class_count,
+        "image_size": 32 if max(setup.dataset.image_shape[:2]) > 32 else None,
+        "model": "small-cnn",
+        "epochs": 2,
+        "train_size": min(len(setup.dataset.train), 10_000),
+        "test_size": min(setup.test_images, 1000),
+    }
+    return command("exgrad", "train", *(f"{flag(name)}={value}" for name, value in settings.items() if value))

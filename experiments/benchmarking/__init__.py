@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, our step on random images, and the same step in PyTorch."""

@@ -1,0 +1,79 @@
+"""The trainer's step on random images, compiled as the trainer compiles it."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from exgrad_jax.backend import tuned_jit
+from exgrad_jax.backend.devices import product_rate
+from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.runs.config import Config
+from exgrad_jax.training import cost
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.step import TrainStep
+from experiments.benchmarking import timing
+
+MOMENTS = ((0.5,) * 3, (0.25,) * 3)
+_STEPS = 10**9
+_peaks: dict[Any, float] = {}
+
+
+def peak(dtype: Any) -> float:
+    """The most FLOP/s that a large matrix product has reached so far: a shared machine has slow moments."""
+    _peaks[dtype] = max(_peaks.get(dtype, 0), product_rate(dtype))
+    return _peaks[dtype]
+
+
+def peaks() -> str:
+    rates = (f"{rate / 1e9:,.0f} GFLOP/s in {jnp.dtype(dtype).name}" for dtype, rate in _peaks.items())
+    return f"The peak is a large matrix product's rate: {', '.join(rates)}."
+
+
+@functools.lru_cache(1)
+def fresh_network(model: str, classes: int, side: int) -> tuple[Network, Weights]:
+    network = make_network(model, classes, (side, side, 3), MOMENTS, seed=0)
+    return network, jax.device_get(network.init())
+
+
+class BareStep:
+    def __init__(self, config: Config, classes: int, side: int) -> None:
+        self.config, self._shape = config, (side, side, 3)
+        components = assemble(config)
+        self._network, weights = fresh_network(str(components.config.model), classes, side)
+        trainer = TrainStep(components, self._network, _STEPS, ("crop", "flip"))
+        self._state, self._passes = jax.jit(trainer.init)(weights), cost.passes_per_step(components)
+        pixels = np.random.default_rng(0).integers(256, size=(config.batch_size, *self._shape), dtype=np.uint8)
+        self._batch = jax.device_put((pixels, np.arange(len(pixels), dtype=np.int32) % classes))
+        jitted = tuned_jit(trainer.step, donate_argnums=0)
+        self._step = jitted.lower(self._state, *self._batch).compile()
+        memory = self._step.memory_analysis()
+        self.peak_bytes = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self._state, _ = self._step(self._state, *self._batch)
+        jax.block_until_ready(self._state)
+
+    def warm_up(self) -> int:
+        """Gives the number of steps that take half a second or more."""
+        self.least_seconds()  # one more look at the peak
+        seconds = timing.seconds(lambda: self.run(1))
+        if seconds < 2:  # the first run of a short step says little
+            seconds = timing.seconds(lambda: self.run(1))
+        return math.ceil(0.5 / seconds)
+
+    def profile(self, path: Path) -> None:
+        with jax.profiler.trace(path):
+            self.run(1)
+
+    def least_seconds(self) -> float:
+        """For its convolutions in their direct form, at the rate of a large matrix product of the same precision."""
+        config, passes = self.config, self._passes
+        half = {"mixed": 2 * config.attack_steps, "bfloat16": passes}.get(config.precision, 0)
+        each = config.batch_size * cost.forward_flops(self._network, self._shape)
+        return each * ((passes - half) / peak(jnp.float32) + (half and half / peak(jnp.bfloat16)))

@@ -1,0 +1,55 @@
+import pytest
+
+from exgrad_jax import Config
+from exgrad_jax.commands import shell
+from exgrad_jax.commands.train import main
+from tests.reporting.folders import write_run
+
+TOML = 'method = "trades"\ntrades-lambda = 3\nepsilon = "4/255"\nepsilon_warmup = [0, 0.5]\ncutmix = true\n'
+SETTINGS = {"method": "trades", "trades_lambda": 3, "epsilon": 4 / 255, "epsilon_warmup": (0, 0.5), "cutmix": True}
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """From the flags of `exgrad train` to the config that it would train."""
+    given = []
+    monkeypatch.setattr("exgrad_jax.training.train.train", given.append)
+    monkeypatch.setattr(shell, "set_up_process", lambda: None)
+    return lambda *flags: main(list(flags)) or given[-1]
+
+
+@pytest.mark.parametrize("text", [TOML, "\ufeff" + TOML.replace("\n", "\r\n")], ids=["plain", "from Windows"])
+def test_a_file_gives_defaults_that_flags_override(read, tmp_path, text):
+    (path := tmp_path / "run.toml").write_bytes(text.encode())
+    assert read(f"--config={path}") == Config(**SETTINGS)
+    overridden = SETTINGS | {"method": "awp", "trades_lambda": None, "cutmix": False}
+    assert read("--no-cutmix", "--config", str(path), "--method=awp") == Config(**overridden)
+
+
+def test_a_runs_config_repeats_its_settings_in_a_new_folder(read, tmp_path):
+    run = write_run(tmp_path, out=tmp_path, name="first", **SETTINGS)
+    expected = Config(**SETTINGS, model="small-cnn", epochs=4, precision="float32", seed=1)
+    assert read(f"--config={run.path / 'config.json'}", "--seed=1") == expected
+
+
+def test_a_runs_config_imports_no_code_by_itself(read, tmp_path):
+    write_run(tmp_path, method="tests.hooks:MART")
+    with pytest.raises(SystemExit, match="never imports code by itself. Give --method too"):
+        read(f"--config={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning-rte = 0.1", "unknown key 'learning_rte'"),
+        ("epochs: 3", "is not a TOML file"),
+        ('epochs = "many"', "--epochs='many' must be a whole number"),
+        ("epochs = true", "--epochs=True must be a whole number"),
+        ("trades_lambda = 3", "--trades-lambda=3 would be ignored"),
+        ("batch_size = 4\nbatch-size = 8", "gives a setting twice"),
+    ],
+)
+def test_a_wrong_file_is_refused(read, tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        read(f"--config={tmp_path / 'run.toml'}")
