@@ -30,8 +30,7 @@ class Trained:
 
     def logits_fn(self, device: Any = None) -> Callable[[Any], jax.Array]:
         weights = jax.device_put(self.weights, device)
-        apply = jax.jit(lambda weights, images: self.network.apply(weights, images)[0])
-        return lambda images: apply(weights, images)
+        return lambda images: self.network.logits(weights, images)
 
 
 def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", model: Any = None) -> Callable[..., Any]:
@@ -107,12 +106,12 @@ def logits_fingerprint(network: Network, weights: Weights, image_shape: tuple[in
     images = fixed_images(image_shape)
 
     def logits(amount: float) -> list[list[Any]]:
-        return [[network.apply(weights, jnp.asarray(jitter(images, amount)))[0]]]
+        return [[network.logits(weights, jitter(images, amount))]]
 
     return Fingerprint.measure(logits, rounding(network, weights, images))
 
 
 def rounding(network: Network, weights: Weights, images: np.ndarray) -> float:
     """The relative error of one of the model's operations. It is large if the model itself asks for 16 bits."""
-    program = jax.make_jaxpr(lambda: network.apply(weights, jnp.asarray(images))[0])().jaxpr
+    program = network.logits.trace(weights, images).jaxpr.jaxpr
     return 2**-9 if programs.short_float(program) or programs.coarse_product(program) else FLOAT32_ROUNDING

@@ -1,5 +1,6 @@
 """One functional form for every model: the built-in ones, and users' own in Linen or NNX."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -40,10 +41,17 @@ class Apply(Protocol):
         """
 
 
-class Network(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Network:
     init: Callable[[], Weights]
     apply: Apply
     largest_activation: int = 0  # floats for one image, if the model is built in
+
+    @functools.cached_property
+    def logits(self) -> Any:
+        """`(weights, images) -> logits` in evaluation mode, jitted, or each operation would be compiled on its own."""
+        apply = self.apply
+        return jax.jit(lambda weights, images: apply(weights, images)[0])
 
 
 def make_network(

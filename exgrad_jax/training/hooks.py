@@ -145,12 +145,14 @@ def model_fingerprints(
         logits, statistics = network.apply(probe._replace(params=params), images, jax.random.key(0))
         return jnp.sum(logits * noise(logits.shape)), (logits, statistics)
 
+    gradients_in_training = jax.jit(jax.grad(in_training, (0, 1), has_aux=True))
+
     def code(amount: float) -> Results:
-        params, inputs = jax.tree.map(lambda leaf: jnp.asarray(jitter(leaf, amount)), (probe.params, images))
-        gradients, (logits, statistics) = jax.grad(in_training, (0, 1), has_aux=True)(params, inputs)
+        params, inputs = jax.tree.map(lambda leaf: jitter(leaf, amount), (probe.params, images))
+        gradients, (logits, statistics) = gradients_in_training(params, inputs)
         # Rounding can flip a ReLU and so move a gradient. Its norm's 50th root still shows a stop_gradient.
-        norms = [[np.float64(optax.tree.norm(gradient)) ** 0.02] for gradient in gradients]
-        in_evaluation, _ = network.apply(probe._replace(params=params), inputs)
+        norms = [[np.float64(jax.jit(optax.tree.norm)(gradient)) ** 0.02] for gradient in gradients]
+        in_evaluation = network.logits(probe._replace(params=params), inputs)
         return [[in_evaluation], [logits], jax.tree.leaves(statistics), *norms]
 
     initial = Fingerprint.measure(lambda _: [jax.tree.leaves(part) for part in weights])
