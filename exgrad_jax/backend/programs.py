@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -27,6 +28,15 @@ def equations(jaxpr: core.Jaxpr, platform: str | None = None) -> Iterator[core.J
         yield equation
         for program in _inner_programs(equation, platform):
             yield from equations(program, platform)
+
+
+def constants(program: core.ClosedJaxpr) -> list[np.ndarray]:
+    """The numbers that are written into a program, and the arrays that it closes over."""
+    found = list(program.consts)
+    for equation in equations(program.jaxpr):
+        found += [value.val for value in equation.invars if isinstance(value, core.Literal)]
+        found += [array for inner in equation.params.values() for array in getattr(inner, "consts", ())]
+    return [np.asarray(value) for value in found if jnp.issubdtype(jnp.result_type(value), jnp.number)]
 
 
 def short_float(jaxpr: core.Jaxpr) -> str | None:

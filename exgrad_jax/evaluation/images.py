@@ -93,6 +93,8 @@ def open_test_set(record: RunRecord, data: Any = None, bit_depth: int | None = N
         bit_depth=config.bit_depth,
         class_subset=bool(config.class_list or config.class_count),
     )
+    if split.fingerprint() == record.dataset.fingerprint["test"]:  # the same images with the same labels leave no doubt
+        warnings = []
     return EvaluationSet(split, split.fingerprint(), np.arange(len(split)), tuple(warnings))
 
 
@@ -102,19 +104,23 @@ def training_hashes(dataset: Dataset, extra: Extra | None) -> np.ndarray:
     return np.unique(np.concatenate(parts))
 
 
-def store_training_hashes(run: Run, dataset: Dataset, extra: Extra | None = None) -> None:
+def store_training_hashes(run: Run, hashes: np.ndarray) -> None:
     """Keeps the hashes in the run's folder, so that any test set can be checked against them later."""
     if not (path := run.path / _TRAINING_HASHES).exists():
-        files.write_arrays(path, {"hashes": training_hashes(dataset, extra)})
+        files.write_arrays(path, {"hashes": hashes})
+
+
+def stored_training_hashes(run: Run) -> np.ndarray:
+    if not (path := run.path / _TRAINING_HASHES).exists():
+        return np.zeros(0, np.uint64)
+    return files.read_arrays(path, "Delete it: the next evaluation on the run's own data writes it again.")["hashes"]
 
 
 def also_in_training(run: Run, test: EvaluationSet) -> np.ndarray:
     """Which test images the run has learnt from. Formats 1 and 2 stored no hashes, so there it takes the run's data."""
     if test.dataset:
-        store_training_hashes(run, test.dataset)
-    if not (path := run.path / _TRAINING_HASHES).exists():
-        return np.zeros(len(test.split), bool)
-    hashes = files.read_arrays(path, "Delete it: the next evaluation on the run's own data writes it again.")["hashes"]
+        store_training_hashes(run, training_hashes(test.dataset, None))
+    hashes = stored_training_hashes(run)
     found = np.isin(test.split.digests(), hashes)
     if not test.dataset and test.split.pixels is None:  # the run may have hashed its files' pixels, not their bytes
         for part in batches(np.arange(len(found)), _DECODED_AT_ONCE):

@@ -1,8 +1,9 @@
 """A run's trained model, opened from its folder."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,6 +17,12 @@ from exgrad_jax.runs.checkpoints import Checkpoint, digest, named
 from exgrad_jax.runs.fingerprint import FLOAT32_ROUNDING, Fingerprint, jitter, noise
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
+
+_GRADIENT_TOLERANCE = 0.2  # Rounding can flip a ReLU, which moves a gradient far more than it moves the logits.
+_ADVICE = {
+    "logits": "Give the model as it was in training.",
+    "gradients": "To attack it with these, as in BPDA, use autoattack(load_model(run, model=...), ...) in Python.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +48,7 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
         model: For a run of your own model, that model again: a run folder never imports code by itself.
     """
     run = Run(run_dir)
-    logits_fn, shape = open_trained(run, checkpoint, model).logits_fn(), run.record().dataset.image_shape
+    logits_fn, shape = open_trained(run, checkpoint, model, ["logits"]).logits_fn(), run.record().dataset.image_shape
 
     def checked(images: Any) -> jax.Array:
         images = jnp.asarray(images)
@@ -57,7 +64,7 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
     return checked
 
 
-def open_trained(run: Run, which: str = "best", model: Any = None) -> Trained:
+def open_trained(run: Run, which: str = "best", model: Any = None, compared: Iterable[str] = _ADVICE) -> Trained:
     """Refuses a `model` that does not compute, with the checkpoint's weights, what the run's own did."""
     record = run.record()
     if model is None and not is_built_in(record.model):
@@ -68,14 +75,16 @@ def open_trained(run: Run, which: str = "best", model: Any = None) -> Trained:
         )
     network, checkpoint = network_for(record, model), run.checkpoint(which)
     weights, shape = restore_weights(checkpoint, network), record.dataset.image_shape
-    expected = Fingerprint(**checkpoint.logits) if checkpoint.logits else None
+    expected = {name: Fingerprint(**parts) for name, parts in (checkpoint.fingerprints or {}).items()}
     if model is not None and is_built_in(record.model):
-        expected = logits_fingerprint(network_for(record), weights, shape)
-    if expected and not expected.matches(logits_fingerprint(network, weights, shape)):
-        raise ValueError(
-            f"This is not the model that the run trained, {record.model}: with the weights of {run.path} it gives "
-            "other logits. Give the model as it was in training."
-        )
+        expected = fingerprints(network_for(record), weights, shape)
+    found = fingerprints(network, weights, shape) if expected else {}
+    for name in compared:
+        if expected and not expected[name].matches(found[name]):
+            raise ValueError(
+                f"This is not the model that the run trained, {record.model}: with the weights of {run.path} it gives "
+                f"other {name}. {_ADVICE[name]}"
+            )
     return Trained(network, weights, checkpoint.name)
 
 
@@ -102,13 +111,15 @@ def fixed_images(image_shape: tuple[int, ...]) -> np.ndarray:
 
 
 @jax.default_matmul_precision("highest")
-def logits_fingerprint(network: Network, weights: Weights, image_shape: tuple[int, ...]) -> Fingerprint:
+def fingerprints(network: Network, weights: Weights, image_shape: tuple[int, ...]) -> dict[str, Fingerprint]:
+    """Of the model's logits, and of the gradient that an attack gets."""
     images = fixed_images(image_shape)
-
-    def logits(amount: float) -> list[list[Any]]:
-        return [[network.logits(weights, jitter(images, amount))]]
-
-    return Fingerprint.measure(logits, rounding(network, weights, images))
+    amount = rounding(network, weights, images)
+    run = functools.cache(lambda amount: network.logits_and_gradient(weights, jitter(images, amount)))
+    return {
+        "logits": Fingerprint.measure(lambda amount: [run(amount)[:1]], amount),
+        "gradients": Fingerprint.measure(lambda amount: [run(amount)[1:]], amount, least=_GRADIENT_TOLERANCE),
+    }
 
 
 def rounding(network: Network, weights: Weights, images: np.ndarray) -> float:

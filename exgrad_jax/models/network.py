@@ -53,6 +53,17 @@ class Network:
         apply = self.apply
         return jax.jit(lambda weights, images: apply(weights, images)[0])
 
+    @functools.cached_property
+    def logits_and_gradient(self) -> Any:
+        """The same, and the gradient of the first class's logits for the images."""
+        apply = self.apply
+
+        def both(weights: Weights, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+            logits, pull_back = jax.vjp(lambda images: apply(weights, images)[0], images)
+            return logits, pull_back(jnp.zeros_like(logits).at[:, 0].set(1))[0]
+
+        return jax.jit(both)
+
 
 def make_network(
     model: Any, classes: int, image_shape: tuple[int, ...], moments: Moments, seed: int, activation: str = "relu"

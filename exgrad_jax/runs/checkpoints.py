@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
     history: list[EpochMetrics]  # a line for each finished epoch
     steps: list[list[float]]  # the metrics of each step of the unfinished epoch,
     seconds: float  # and the time that they took
-    logits: dict[str, Any] | None = None  # the fingerprint of the user's own model with these weights
+    fingerprints: dict[str, Any] | None = None  # of the user's own model with these weights
 
     @property
     def name(self) -> str:

@@ -22,17 +22,30 @@ Results = Iterable[Sequence[Any]]  # each result is a list of arrays
 class Fingerprint:
     values: list[list[float]]  # for each result, the logarithm of its norm and its direction's random projections
     tolerances: list[float]
+    # Summaries of the numbers in the code, under the versions that traced it. Other versions may trace other numbers.
+    constants: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def measure(cls, compute: Callable[[float], Results], rounding: float = FLOAT32_ROUNDING) -> "Fingerprint":
+    def measure(
+        cls, compute: Callable[[float], Results], rounding: float = FLOAT32_ROUNDING, least: float = _LEAST_TOLERANCE
+    ) -> "Fingerprint":
         """`compute(amount)` must `jitter` its inputs by that amount, which shows how much it magnifies rounding."""
         exact, jittered = (np.array([_summary(result) for result in compute(amount)]) for amount in (0.0, rounding))
-        tolerances = _LEAST_TOLERANCE + 10 * np.abs(exact - jittered).max(axis=1)
+        tolerances = least + 10 * np.abs(exact - jittered).max(axis=1)
         return cls(exact.round(7).tolist(), tolerances.round(7).tolist())
+
+    def with_constants(self, versions: str, arrays: Sequence[np.ndarray]) -> "Fingerprint":
+        """Fixed inputs can miss a threshold, or the weight of one class among many. The code's own numbers cannot."""
+        summaries = {tuple(_summary([array])) for array in arrays}
+        return dataclasses.replace(self, constants={versions: np.ravel(sorted(summaries)).round(7).tolist()})
 
     def matches(self, other: "Fingerprint") -> bool:
         if np.shape(self.values) != np.shape(other.values):
             return False
+        for versions in self.constants.keys() & other.constants.keys():
+            own, others = self.constants[versions], other.constants[versions]
+            if len(own) != len(others) or not np.allclose(own, others, 0, _LEAST_TOLERANCE):
+                return False
         gaps = np.abs(np.subtract(self.values, other.values)).max(axis=1)
         return bool(np.all(gaps <= np.maximum(self.tolerances, other.tolerances)))
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax.evaluation.images import stored_training_hashes
 from exgrad_jax.evaluation.trained import fixed_images, named_weights
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.models.network import Network, Weights
@@ -14,6 +15,7 @@ from exgrad_jax.runs.checkpoints import digest
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.training import freezing
 from exgrad_jax.training.hooks import shaken
 
 
@@ -23,12 +25,14 @@ class Source:
 
     record: RunRecord
     arrays: dict[str, np.ndarray]  # the weights of its best checkpoint
+    training_hashes: np.ndarray
 
     @classmethod
     def open(cls, folder: str) -> "Source":
         run = Run(folder)
         record, arrays = run.record(), run.checkpoint("best").arrays
-        return cls(record, {name: a for name, a in arrays.items() if name.startswith(("params.", "statistics."))})
+        weights = {name: array for name, array in arrays.items() if name.startswith(("params.", "statistics."))}
+        return cls(record, weights, stored_training_hashes(run))
 
     @property
     def digest(self) -> str:
@@ -38,6 +42,12 @@ class Source:
         """The source's weights, with the network's own in its last layer if the classes differ."""
         fresh = jax.device_get(network.init())
         head = set() if record.classes == self.record.classes else _head(network, fresh, record)
+        trained = named_weights(Weights(freezing.trainable(fresh.params, record.config.freeze), None))
+        if head and not head & trained.keys():
+            raise ValueError(
+                f"--freeze={record.config.freeze} matches the last layer, which is new and random because the classes "
+                "differ from those of --init. Leave it out of the pattern."
+            )
         wanted = named_weights(fresh)
         for name in sorted((wanted.keys() | self.arrays.keys()) - head):
             here, there = (arrays[name].shape if name in arrays else "missing" for arrays in (wanted, self.arrays))

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from exgrad_jax.backend.programs import product_flops
+from exgrad_jax import __version__
+from exgrad_jax.backend.programs import constants, product_flops
 from exgrad_jax.evaluation.trained import fixed_images, rounding
+from exgrad_jax.method.transform import Attack
 from exgrad_jax.method.trees import Tree, inner
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.fingerprint import Fingerprint, Results, jitter, noise
@@ -49,6 +51,9 @@ def method_fingerprint(components: Components, batch_size: int, classes: int) ->
         return [[start], *(result for role in losses for result in value_and_gradients(role, amount, labels))]
 
     fingerprint = Fingerprint.measure(compute)
+    program = jax.make_jaxpr(lambda *batch: [loss(*batch) for loss in losses.values()])(adversarial, clean, labels)
+    versions = f"jax {jax.__version__}, optax {optax.__version__}, exgrad_jax {__version__}"
+    fingerprint = fingerprint.with_constants(versions, constants(program))
     for role in losses if config.cutmix else ["loss"] if config.label_smoothing else []:
         advice = (
             f"Under --cutmix and --label-smoothing, labels are rows of probabilities, which the method's {role} does "
@@ -121,6 +126,32 @@ def attack_fingerprint(components: Components, examples: np.ndarray) -> Fingerpr
         return [[attack(jitter(images, amount)) - images], [np.float64(product_flops(traced.jaxpr.jaxpr))]]
 
     return Fingerprint.measure(compute)
+
+
+def attack_doubts(components: Components, attack: Attack, image_shape: tuple[int, ...]) -> list[str]:
+    """Warnings from a linear loss on grey images, where an attack should go uphill to the edge of the ball."""
+    threat, slopes = make_pgd(components).threat, noise(image_shape)
+    grey = np.full((components.config.batch_size, *image_shape), 0.5, np.float32)
+    found = np.asarray(jax.jit(lambda x: attack(lambda x: jnp.sum(x * slopes), x, jax.random.key(0)))(grey))
+    moved, gains = threat.distance(grey, found).max(), (found - grey) * slopes
+    if gains.sum() < -0.5 * np.abs(gains).sum():
+        return ["Your attack lowers the loss that it is given, but should raise it. Check the sign of its step."]
+    if moved < 0.9 * min(threat.epsilon, 0.5):
+        return [f"Your attack moves an image by only {moved:g}, while --epsilon is {threat.epsilon:g}."]
+    return []
+
+
+def ignores_schedule(components: Components, like: Tree) -> bool:
+    """Whether the optimizer's step never asks for the learning rate."""
+    asked = []
+
+    def schedule(step: Any) -> jax.Array:
+        asked.append(step)
+        return jnp.float32(0.01)
+
+    optimizer = components.optimizer(schedule)
+    jax.eval_shape(lambda params: optimizer.update(params, optimizer.init(params), params), like)
+    return not asked
 
 
 @jax.default_matmul_precision("highest")

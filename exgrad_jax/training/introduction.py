@@ -6,9 +6,9 @@ import numpy as np
 from exgrad_jax.attacks.checks import model_doubts
 from exgrad_jax.backend.devices import idle_gpu, rough_seconds
 from exgrad_jax.console import Console, command, duration, threat_text
-from exgrad_jax.evaluation.images import as_floats, leak_warning, training_hashes
+from exgrad_jax.evaluation.images import as_floats, leak_warning
 from exgrad_jax.imports import is_built_in
-from exgrad_jax.runs.config import flag
+from exgrad_jax.runs.config import Config, flag
 from exgrad_jax.runs.record import FROM_PYTHON
 from exgrad_jax.training import cost, freezing, hooks
 from exgrad_jax.training.feed import extra_places
@@ -21,7 +21,8 @@ def introduce(setup: Setup, console: Console) -> None:
     say(f"device  {setup.devices}, precision {config.precision}")
     say(f"model   {config.model}, {sum(leaf.size for leaf in jax.tree.leaves(params)):,} parameters")
     if config.init:
-        say(f"init    {config.init}")
+        is_new = setup.source and setup.source.record.classes != record.classes
+        say(f"init    {config.init}{', with a new last layer for the new classes' if is_new else ''}")
     if frozen := freezing.frozen_names(params, config.freeze):
         layers = dict.fromkeys(name.partition("/")[0] for name in frozen)
         say(f"frozen  {len(frozen)} of {len(jax.tree.leaves(params))} tensors, in {', '.join(layers)}")
@@ -38,12 +39,30 @@ def introduce(setup: Setup, console: Console) -> None:
     say(f"steps   {config.epochs} x {record.steps_per_epoch:,}, of {record.images_per_step:,} images each")
     say(f"folder  {setup.run.path}")
     about_data = [*dataset.warnings, *(setup.extra.warnings if setup.extra else ()), *_about_leaks(setup)]
-    for warning in (*setup.warnings, *about_data, *_about_model(setup), *_about_speed(setup)):
+    for warning in (*_about_hooks(setup), *about_data, *_about_model(setup), *_about_speed(setup)):
         console.warn(warning)
 
 
+def _about_hooks(setup: Setup) -> list[str]:
+    given, components, warnings = setup.given or setup.config, setup.components, []
+    if components.attack:
+        warnings += hooks.attack_doubts(components, components.attack, setup.dataset.image_shape)
+        if given.attack_steps != Config.attack_steps:
+            warnings.append(f"--attack-steps={given.attack_steps} is ignored: your attack takes its own steps.")
+    if not is_built_in(given.optimizer):
+        params = freezing.trainable(jax.eval_shape(setup.network.init).params, given.freeze)
+        if hooks.ignores_schedule(components, params):
+            warnings.append(
+                "Your optimizer ignores the schedule that it is given, so it does not use the learning rate that is "
+                "shown and stored. Pass the schedule on, as in lambda schedule: optax.adam(schedule)."
+            )
+        elif given.learning_rate is None:
+            warnings.append("Your optimizer gets the default learning rate, which suits SGD. Set --learning-rate.")
+    return warnings
+
+
 def _about_leaks(setup: Setup) -> list[str]:
-    leaked = np.isin(setup.dataset.test.digests(), training_hashes(setup.dataset, setup.extra))
+    leaked = np.isin(setup.dataset.test.digests(), setup.training_hashes)
     return [leak_warning(int(leaked.sum()), len(leaked))] if leaked.any() else []
 
 

@@ -14,7 +14,7 @@ from exgrad_jax.backend.interrupts import Interrupts, Stopped, deferred_signals
 from exgrad_jax.console import Console, duration, rate
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.evaluation.scoring import Scorer
-from exgrad_jax.evaluation.trained import logits_fingerprint
+from exgrad_jax.evaluation.trained import fingerprints
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.runs import logs, metrics
 from exgrad_jax.runs.checkpoints import Checkpoint, Checkpoints
@@ -118,12 +118,13 @@ class Loop:
         setup = self.setup
 
         def start_writing() -> None:
-            logits = None
+            known_by = None
             if not is_built_in(setup.record.model):
                 weights = jax.device_get(self.state.evaluated)
-                logits = vars(logits_fingerprint(setup.network, weights, setup.dataset.image_shape))
+                found = fingerprints(setup.network, weights, setup.dataset.image_shape)
+                known_by = {name: vars(fingerprint) for name, fingerprint in found.items()}
             progress = list(self.history), list(self.steps), self.seconds
-            self.checkpoints.save(Checkpoint(to_arrays(self.state), *progress, logits), setup.config.select)
+            self.checkpoints.save(Checkpoint(to_arrays(self.state), *progress, known_by), setup.config.select)
 
         setup.devices.on_primary(start_writing)
         self._saved_at = time.monotonic()

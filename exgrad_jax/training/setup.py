@@ -14,7 +14,7 @@ from exgrad_jax import __version__
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import RULES, Dataset
 from exgrad_jax.data.extra import Extra, open_extra
-from exgrad_jax.evaluation.images import EvaluationSet, as_floats, open_dataset
+from exgrad_jax.evaluation.images import EvaluationSet, as_floats, open_dataset, training_hashes
 from exgrad_jax.evaluation.trained import network_for
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method.coefficients import make_domain
@@ -42,7 +42,8 @@ class Setup:
     network: Network
     initial_weights: Weights | None  # those of --init
     devices: Devices
-    warnings: tuple[str, ...] = ()  # about the settings
+    source: finetuning.Source | None
+    given: Config | None = None  # before its defaults were filled in
 
     @property
     def config(self) -> Config:
@@ -55,6 +56,12 @@ class Setup:
     @functools.cached_property
     def test(self) -> EvaluationSet:
         return EvaluationSet.of(self.dataset)
+
+    @functools.cached_property
+    def training_hashes(self) -> np.ndarray:
+        """Of every image that the model has learnt from, in the run that --init names too."""
+        own = training_hashes(self.dataset, self.extra)
+        return np.union1d(own, self.source.training_hashes) if self.source else own
 
     @property
     def test_images(self) -> int:
@@ -100,7 +107,7 @@ def prepare(given: Config, parent: Path = Path("runs"), datasets: dict | None = 
             f"Choose a --batch-size that is a multiple of {devices.count}."
         )
     components = dataclasses.replace(components, config=record.config)
-    return dataclasses.replace(setup, run=run, record=record, components=components, warnings=_warnings(config))
+    return dataclasses.replace(setup, run=run, record=record, components=components, given=config)
 
 
 def check_components(config: Config, *objects: Any) -> Components:
@@ -112,15 +119,6 @@ def check_components(config: Config, *objects: Any) -> Components:
     if is_built_in(model := str(components.config.model)):
         make_plan(model, (32, 32, 3))
     return components
-
-
-def _warnings(given: Config) -> tuple[str, ...]:
-    warnings = []
-    if not is_built_in(given.attack) and given.attack_steps != Config.attack_steps:
-        warnings.append(f"--attack-steps={given.attack_steps} is ignored: your attack takes its own steps.")
-    if not is_built_in(given.optimizer) and given.learning_rate is None:
-        warnings.append("Your optimizer gets the default learning rate, which suits SGD. Set --learning-rate.")
-    return tuple(warnings)
 
 
 def _naming_objects(config: Config, objects: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
@@ -186,7 +184,7 @@ def _describe(
     network = network_for(record, model)
     record = _with_fingerprints(record, components, dataset, network, model)
     weights = source.weights_for(network, record) if source else None
-    return Setup(Run(config.out or "."), record, components, dataset, extra, network, weights, devices)
+    return Setup(Run(config.out or "."), record, components, dataset, extra, network, weights, devices, source)
 
 
 def _with_fingerprints(

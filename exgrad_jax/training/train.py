@@ -137,7 +137,7 @@ def _train(
 
     def begin() -> None:
         setup.run.write_record(setup.record)
-        store_training_hashes(setup.run, setup.dataset, setup.extra)
+        store_training_hashes(setup.run, setup.training_hashes)
 
     devices.on_primary(begin)
     loop.run(on_epoch)

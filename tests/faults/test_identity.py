@@ -30,6 +30,16 @@ def test_another_model_with_the_same_weights_is_refused(run):
     assert bars.results(run) == before
 
 
+def test_a_model_with_other_gradients_gets_no_stored_verdict_but_can_be_loaded(run):
+    class Masked(bars.Linear):
+        def prepared(self, images):
+            return jax.lax.stop_gradient(super().prepared(images))
+
+    with pytest.raises(ValueError, match="gives other gradients"):
+        evaluate(run, model=Masked(), data=bars.arrays(), attacks=["pgd"])
+    assert load_model(run, model=Masked())(bars.draw([7])[..., None] / 255).argmax() == 7
+
+
 def test_the_same_model_is_known_under_another_name_and_with_other_rounding(run):
     class Reordered(bars.Linear):
         def prepared(self, images):

@@ -12,9 +12,11 @@ import pytest
 
 from exgrad_jax import PGD, Method, cross_entropy, load_model, train
 from exgrad_jax.cli import main
+from exgrad_jax.console import Console
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.training import cost
 from exgrad_jax.training.components import assemble
+from exgrad_jax.training.introduction import introduce
 from exgrad_jax.training.setup import prepare
 from tests import hooks, processes, toys
 from tests.reporting.folders import read_csv
@@ -63,15 +65,23 @@ def scaled_cross_entropy(factor):
     return Method("ours", lambda adversarial, clean, labels: factor * cross_entropy(adversarial, labels))
 
 
+def weighing_one_class(weight):
+    """No label has that class, so no input can show the change."""
+    weights = jnp.ones(100).at[57].set(weight)
+    return Method("weighted", lambda z, _, y: weights[y].mean() * cross_entropy(z, y))
+
+
 @pytest.mark.parametrize(
     ("hook", "make"),
     [
         ("method", scaled_cross_entropy),
+        ("method", lambda number: Method("flooding", lambda z, _, y: abs(cross_entropy(z, y) - 0.1 * number))),
+        ("method", weighing_one_class),
         ("optimizer", lambda number: lambda schedule: optax.adamw(schedule, weight_decay=0.01 * number)),
         ("optimizer", lambda number: lambda schedule: optax.sgd(schedule, 0.9, nesterov=number == 1)),
         ("attack", lambda number: PGD(0.1, steps=4 + number)),
     ],
-    ids=["loss", "decay", "nesterov", "attack"],
+    ids=["loss", "threshold", "class weight", "decay", "nesterov", "attack"],
 )
 def test_a_changed_hook_is_another_run(data, tmp_path, hook, make):
     def set_up(number, out=None):
@@ -112,6 +122,30 @@ def test_a_bad_hook_is_refused_before_anything_is_written(data, tmp_path, object
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         train(runs.config(data, tmp_path / "run", **settings), **objects)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("objects", "warning"),
+    [
+        ({"attack": lambda loss, x, key: hooks.fgsm(lambda x: -loss(x), x, key)}, "lowers the loss"),
+        ({"attack": hooks.fgsm}, "by only 0.05, while --epsilon is 0.1"),
+        ({"optimizer": lambda schedule: optax.adam(1e-3)}, "ignores the schedule"),
+        ({"attack": PGD(0.1), "optimizer": optax.adam}, None),
+    ],
+)
+def test_a_doubtful_hook_gets_a_warning(data, tmp_path, capsys, objects, warning):
+    introduce(prepare(runs.config(data, tmp_path, learning_rate=0.01, attack_steps=10), **objects), Console())
+    said = " ".join("".join(capsys.readouterr()).split())
+    assert warning in said if warning else "Your" not in said
+
+
+def test_init_counts_the_test_images_that_its_run_trained_on_and_refuses_a_frozen_new_head(unbroken, tmp_path):
+    seen, other = toys.stripes(), toys.stripes(seed=5)
+    data = other | {"x_test": seen["x_train"][:24], "y_test": seen["y_train"][:24]}
+    setup = prepare(runs.config("digits", tmp_path, init=unbroken.path), data=data)
+    assert np.isin(setup.dataset.test.digests(), setup.training_hashes).all()
+    with pytest.raises(ValueError, match="matches the last layer, which is new"):
+        prepare(runs.config("digits", tmp_path, init=unbroken.path, freeze="head"), data=data | {"classes": [*"abcd"]})
 
 
 def test_an_attack_that_leaves_the_ball_only_at_some_steps_stops_the_run(data, tmp_path):
