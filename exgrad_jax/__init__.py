@@ -19,6 +19,7 @@ _HOMES = {
     "exgrad_transform": "method.transform",
     "nnx_step": "method.nnx",
     "NO_GRADS": "method.no_grads",
+    "use_all_cores": "backend.cores",
     "Dataset": "data.dataset",
     "load_dataset": "data.sources",
     "Method": "method.definition",
@@ -32,6 +33,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from exgrad_jax.attacks.cascade import autoattack as autoattack
     from exgrad_jax.attacks.pgd import PGD as PGD
+    from exgrad_jax.backend.cores import use_all_cores as use_all_cores
     from exgrad_jax.data.dataset import Dataset as Dataset
     from exgrad_jax.data.sources import load_dataset as load_dataset
     from exgrad_jax.evaluation.evaluate import evaluate as evaluate

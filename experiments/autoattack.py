@@ -15,7 +15,7 @@ import pyautoattack
 import torch
 import tyro
 
-from exgrad_jax import autoattack, load_model
+from exgrad_jax import autoattack, load_model, use_all_cores
 from exgrad_jax.attacks.catalog import AUTOATTACK
 from exgrad_jax.attacks.threat import default_epsilon
 from exgrad_jax.commands import export, shell
@@ -59,6 +59,7 @@ def peer_verdicts(
 @shell.plain_errors()
 def main() -> None:
     flags = shell.parse(Flags, None, None)
+    use_all_cores()
     run = Run(flags.run)
     test = open_test_set(run.record())
     sample = test.sample(flags.test_size)

@@ -6,32 +6,29 @@ Its arithmetic is 33 forward passes. Many more mean that XLA has taken a slow pa
 import dataclasses
 import statistics
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
 
-from exgrad_jax import NO_GRADS, Config, cross_entropy, exgrad_transform
+from exgrad_jax import NO_GRADS, Config, cross_entropy, exgrad_transform, use_all_cores
 from exgrad_jax.commands import shell
 from experiments.benchmarking import steps, timing
+from experiments.benchmarking.layers import NETWORKS
+from experiments.benchmarking.networks import UsersNetwork
 
 Jobs = dict[str, Callable[[], Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
-    """Times a step beside a forward pass, for the trainer's WRN-28-4 and for three CNNs through the transformation."""
+    """Times a step beside a forward pass, for the trainer's WRN-28-4 and for users' networks under their own jit."""
 
     batch_size: int = 128
     rounds: int = 3
-    networks: tuple[Literal["wrn-28-4", "pooling-cnn", "wide-cnn", "strided-cnn"], ...] = (
-        "wrn-28-4",
-        "pooling-cnn",
-        "wide-cnn",
-        "strided-cnn",
-    )
+    networks: tuple[str, ...] = ("wrn-28-4", *NETWORKS)
 
 
 class PlainWideResNet(nn.Module):
@@ -54,38 +51,6 @@ class PlainWideResNet(nn.Module):
         return nn.Dense(10)(activate(x).mean((1, 2)))
 
 
-class PoolingCNN(nn.Module):
-    """Networks as users write them: the usual first one, with both kinds of pooling and a dense layer,"""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        for width, pool in ((32, nn.max_pool), (64, nn.avg_pool)):
-            x = pool(nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3))(x))), (2, 2), (2, 2))
-        return nn.Dense(10)(nn.relu(nn.Dense(256)(x.reshape(len(x), -1))))
-
-
-class WideCNN(nn.Module):
-    """one in the manner of VGG,"""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        for width in (64, 128):
-            for _ in range(2):
-                x = nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3), use_bias=False)(x)))
-            x = nn.avg_pool(x, (2, 2), (2, 2))
-        return nn.Dense(10)(x.reshape(len(x), -1))
-
-
-class StridedCNN(nn.Module):
-    """and one of convolutions alone, whose whole forward pass XLA can fuse into one kernel."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        for width, stride in ((32, 1), (64, 2), (64, 1), (128, 2)):
-            x = nn.relu(nn.BatchNorm(not train)(nn.Conv(width, (3, 3), stride, use_bias=False)(x)))
-        return nn.Dense(10)(x.mean((1, 2)))
-
-
 def trainer_jobs(pixels: jax.Array) -> Jobs:
     step = steps.BareStep(Config(model="wrn-28-4", batch_size=len(pixels), precision="float32"), 10, 32)
     plain, images = PlainWideResNet(), pixels / 255
@@ -96,12 +61,12 @@ def trainer_jobs(pixels: jax.Array) -> Jobs:
 def user_jobs(model: nn.Module, pixels: jax.Array, labels: jax.Array) -> Jobs:
     images = pixels / 255
     variables = jax.jit(model.init)(jax.random.key(0), images)
-    tx = optax.chain(exgrad_transform(0.1, model_state=variables["batch_stats"]), optax.sgd(0.1, 0.9))
+    tx = optax.chain(exgrad_transform(0.1, model_state=variables.get("batch_stats", {})), optax.sgd(0.1, 0.9))
 
     def loss_in_mode(train: bool) -> Callable[..., Any]:
         def loss_fn(params: Any, batch_stats: Any, inputs: jax.Array, labels: jax.Array) -> Any:
             logits, new = model.apply({"params": params, "batch_stats": batch_stats}, inputs, train, mutable=True)
-            return cross_entropy(logits, labels), (logits, new["batch_stats"])
+            return cross_entropy(logits, labels), (logits, new.get("batch_stats", {}))
 
         return loss_fn
 
@@ -118,12 +83,14 @@ def user_jobs(model: nn.Module, pixels: jax.Array, labels: jax.Array) -> Jobs:
 @shell.plain_errors()
 def main() -> None:
     flags = shell.parse(Flags, None, None)
+    if unknown := set(flags.networks) - set(Flags.networks):
+        raise ValueError(f"--networks has {min(unknown)}, but takes some of {', '.join(Flags.networks)}.")
+    use_all_cores()
     pixels = jax.random.randint(jax.random.key(0), (flags.batch_size, 32, 32, 3), 0, 256).astype(jnp.uint8)
     print(f"{timing.hardware()}, batch {flags.batch_size}; median (least to most) of {flags.rounds} rounds")
     for name in flags.networks:
         batch = pixels, jnp.arange(flags.batch_size) % 10
-        users = {"pooling-cnn": PoolingCNN(), "wide-cnn": WideCNN(), "strided-cnn": StridedCNN()}
-        jobs = user_jobs(users[name], *batch) if name in users else trainer_jobs(pixels)
+        jobs = user_jobs(UsersNetwork(name), *batch) if name in NETWORKS else trainer_jobs(pixels)
         # Forward passes in a row, as within a step; the fastest of them is the yardstick.
         seconds = timing.interleaved({"step": jobs["step"]} | dict.fromkeys("abc", jobs["forward"]), flags.rounds)
         forward = [min(times) for times in zip(*(seconds[turn] for turn in "abc"), strict=True)]

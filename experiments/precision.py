@@ -10,7 +10,7 @@ import numpy as np
 import tyro
 
 from exgrad_jax import Config, train
-from exgrad_jax.backend import tuned_jit
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import shell
 from exgrad_jax.evaluation.images import open_test_set
 from exgrad_jax.evaluation.trained import open_trained
@@ -59,7 +59,7 @@ def attacks(run: Run, flags: Flags) -> Iterator[str]:
 
     sample, right = test.sample(flags.test_size), []
     for precision in ("float32", "mixed"):
-        attack = tuned_jit(functools.partial(survives, run.config().updated(precision=precision)))
+        attack = Devices().jit(functools.partial(survives, run.config().updated(precision=precision)))
         batches = enumerate(np.split(sample, range(100, len(sample), 100)))
         verdicts = (attack(test[batch], test.split.labels[batch], jax.random.key(n)) for n, batch in batches)
         right.append(np.concatenate(list(verdicts)))

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,12 +24,13 @@ from exgrad_jax.commands import shell
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.runs.config import Config, flag
-from experiments.benchmarking import steps, timing
+from experiments.benchmarking import one_core, steps, timing
+from experiments.benchmarking.layers import NETWORKS
 
 Precision = Literal["bfloat16", "mixed", "float32"]
 
 EPOCH = 50_000  # images
-OURS = "ours"
+OURS, ONE_CORE = "ours", "one core"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Flags:
     """Times the training step on random images, beside PyTorch's. On a CPU, try --model=small-cnn first."""
 
     model: str = "wrn-28-4"
-    """A built-in model."""
+    """A built-in model, or one as users write them: pooling-cnn, strided-cnn, wide-cnn, depthwise-cnn, 7x7-cnn or
+    transformer."""
     batch_size: int = 128
     image_size: int = 32
     classes: int = 10
@@ -50,6 +53,8 @@ class Flags:
     """By default all that the hardware has."""
     peers: tuple[Literal["plain", "eager", "compiled"], ...] | None = None
     """PyTorch's forms: plain float32, eager in channels-last, and that compiled. A GPU skips eager by default."""
+    one_core: bool = False
+    """Times our step on a single core too."""
     rounds: int = 5
     minutes: float | None = None
     """A precision that would end after this time is left out. By default 8 on an accelerator."""
@@ -60,29 +65,33 @@ class Flags:
 
 
 class Race:
-    def __init__(self, flags: Flags, folder: Path, worker: concurrent.futures.Executor) -> None:
-        self.flags, self._worker, self._file = flags, worker, folder / "model.safetensors"
+    def __init__(self, flags: Flags, folder: Path, worker: Executor, one_core: Executor) -> None:
+        self.flags, self._worker, self._one_core = flags, worker, one_core
         self._shape = flags.batch_size, flags.image_size, flags.image_size, 3
         self.device = jax.default_backend().replace("gpu", "cuda")
         usual = {"cpu": ("plain", "eager", "compiled"), "cuda": ("plain", "compiled")}.get(self.device, ())
         self.peers = usual if flags.peers is None else flags.peers
         if self.peers and not importlib.util.find_spec("torch"):
             raise ValueError("PyTorch is not installed. Run pip install torch, or give --peers with no value.")
-        _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
-        files = pytorch_files(flags.model, weights, steps.MOMENTS, self._shape[1:], [""] * flags.classes)
-        self._file.write_bytes(files[self._file.name])
+        self._source: Any = flags.model, flags.image_size, flags.classes
+        if flags.model not in NETWORKS:
+            _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
+            files = pytorch_files(flags.model, weights, steps.MOMENTS, self._shape[1:], [""] * flags.classes)
+            (file := folder / "model.safetensors").write_bytes(files[file.name])
+            self._source = str(file)
         version, half = self._ask("describe", self.device) if self.peers else ("", Devices().has_bfloat16)
         self._hardware = timing.hardware() + (version and f", torch {version}")
         self.precisions = flags.precisions or (("bfloat16", "mixed", "float32") if half else ("float32",))
 
     def heading(self) -> list[str]:
         flags, peers = self.flags, [f"PyTorch {peer}" for peer in self.peers]
+        ratios = ["best PyTorch / ours", "ours / AWP", "of peak", *["one core / all"] * flags.one_core]
         return [
             f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, PGD-10. "
             f"{self._hardware}.",
             f"Seconds for {EPOCH:,} images, as the median (least to most) of {flags.rounds} rounds, and peak memory.",
             "",
-            *timing.table(["precision", "method"], [OURS, *peers, "best PyTorch / ours", "ours / AWP", "of peak"]),
+            *timing.table(["precision", "method"], [OURS, *peers, *ratios]),
         ]
 
     def measure(self, precision: Precision) -> list[str]:
@@ -98,9 +107,11 @@ class Race:
         for method, step in ours.items():
             jobs[method, OURS] = functools.partial(step.run, count)
             jobs |= {(method, peer): functools.partial(self._ask, "run", (method, peer), count) for peer in peers}
+            if flags.one_core:
+                jobs[method, ONE_CORE] = functools.partial(_result, self._one_core, one_core.run, method, count)
         seconds = timing.interleaved(jobs, flags.rounds, warm=True)
         if flags.profile:
-            for method, name in jobs:
+            for method, name in (job for job in jobs if job[1] != ONE_CORE):
                 path = flags.profile / f"{precision}-{method}-{name}"
                 ours[method].profile(path) if name == OURS else self._ask("profile", (method, name), f"{path}.json")
         if peers:
@@ -114,7 +125,8 @@ class Race:
                 cells.append(f"{timing.spread(epochs)}, {peaks[method, name] >> 20:,} MiB" if epochs else "")
             best = min((seconds[method, peer] for peer in peers), key=statistics.median, default=None)
             cells += [_ratio(best, own), _ratio(own, seconds.get(("awp", OURS)) if method != "awp" else None)]
-            rows.append(timing.row([*cells, f"{count * step.least_seconds() / statistics.median(own):.0%}"]))
+            cells.append(f"{count * step.least_seconds() / statistics.median(own):.0%}")
+            rows.append(timing.row(cells + [_ratio(seconds.get((method, ONE_CORE)), own)] * flags.one_core))
         return rows
 
     def _prepare(self, configs: dict[str, Config], peers: list[str]) -> tuple[dict[str, steps.BareStep], dict]:
@@ -122,13 +134,15 @@ class Race:
 
         def theirs() -> dict:
             keys = ((method, peer) for method in configs for peer in peers)
-            about = str(self._file), self._shape, self.device
+            about = self._source, self._shape, self.device
             return {key: self._ask("prepare", key, configs[key[0]], key[1], *about) for key in keys}
 
         with concurrent.futures.ThreadPoolExecutor(1 if self.device == "cpu" else len(configs) + 1) as threads:
             peaks = threads.submit(theirs)
             build = functools.partial(steps.BareStep, classes=self.flags.classes, side=self.flags.image_size)
             ours = dict(zip(configs, threads.map(build, configs.values()), strict=True))
+        for method in configs if self.flags.one_core else ():
+            _result(self._one_core, one_core.prepare, method, configs[method], self.flags.classes, self._shape[1])
         return ours, peaks.result() | {(method, OURS): step.peak_bytes for method, step in ours.items()}
 
     def _config(self, method: str, precision: Precision) -> Config:
@@ -137,7 +151,11 @@ class Race:
         return Config(model=self.flags.model, batch_size=self.flags.batch_size, **settings)
 
     def _ask(self, *call: Any) -> Any:
-        return self._worker.submit(_in_peer, *call).result()
+        return _result(self._worker, _in_peer, *call)
+
+
+def _result(process: Executor, *call: Any) -> Any:
+    return process.submit(*call).result()
 
 
 def _in_peer(name: str, *arguments: Any) -> Any:
@@ -155,7 +173,7 @@ def main(arguments: list[str] | None = None) -> None:
         if getattr(flags, name) < least:
             raise ValueError(f"{flag(name)}={getattr(flags, name)} must be {least} or more.")
     if not flags.methods or not is_built_in(flags.model):
-        raise ValueError("--methods must name one or more, and --model a built-in one, which PyTorch can have too.")
+        raise ValueError("--methods must name one or more, and --model one of those in --help, which PyTorch has too.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peer needs the GPU's memory too
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its profiler reports every start
     shell.set_up_process()
@@ -163,9 +181,10 @@ def main(arguments: list[str] | None = None) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         concurrent.futures.ProcessPoolExecutor(1, spawn, allocator.tune) as worker,
+        concurrent.futures.ProcessPoolExecutor(1, spawn, one_core.start) as pinned,
         memory_advice("Try a smaller --batch-size."),
     ):
-        race = Race(flags, Path(folder), worker)
+        race = Race(flags, Path(folder), worker, pinned)
         limit, longest = 60 * (flags.minutes or (math.inf if race.device == "cpu" else 8)), 0.0
         write = timing.writer(flags.out, *race.heading())
         for precision in race.precisions:

@@ -17,8 +17,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from exgrad_jax import Config, train
-from exgrad_jax.backend import allocator
+from exgrad_jax import Config, train, use_all_cores
 from exgrad_jax.commands import shell
 from exgrad_jax.runs.checkpoints import Checkpoints
 from exgrad_jax.training.loop import Loop
@@ -140,7 +139,7 @@ def main() -> None:
     flags = shell.parse(Flags, None, None)
     if flags.rounds < 1 or not set(flags.cases) <= set(Flags.cases):
         raise ValueError(f"--rounds must be 1 or more, and --cases from 0 to {len(CASES) - 1}.")
-    allocator.tune()
+    use_all_cores()
     write = timing.writer(flags.out, f"{timing.hardware()}; median (least to most) of {flags.rounds} rounds.")
     with tempfile.TemporaryDirectory() as name:
         folder, labels = Path(name), np.arange(60_000) % 10

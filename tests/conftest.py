@@ -3,8 +3,8 @@ import tempfile
 
 import pytest
 
-# Before JAX loads. Four simulated devices would make the trainer use them all, so those tests run in subprocesses.
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Before JAX loads. The tests of several devices run in subprocesses.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
 # Tests compile the same small programs again and again, in this process and its children.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)

@@ -3,32 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# Each name loads on first use, since the command line imports `allocator` before JAX.
+# Each name loads on first use, since the command line imports `cores` before JAX.
 _MODULES = {
     "attack_batches": "batches",
-    "attack_chunk": "batches",
-    "tuned_jit": "compiler",
-    "by_chunks": "convolutions.chunks",
-    "Window": "convolutions.cpu",
+    "attack_by_chunks": "batches",
     "convolve": "convolutions.layer",
     "with_fast_convolutions": "convolutions.rewrite",
+    "Window": "convolutions.window",
     "hoisted": "loops",
     "repeat": "loops",
     "with_products_in": "precision",
+    "as_written": "processor",
+    "on_all_cores": "sharding",
+    "over_cores": "sharding",
 }
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from exgrad_jax.backend.batches import attack_batches as attack_batches
-    from exgrad_jax.backend.batches import attack_chunk as attack_chunk
-    from exgrad_jax.backend.compiler import tuned_jit as tuned_jit
-    from exgrad_jax.backend.convolutions.chunks import by_chunks as by_chunks
-    from exgrad_jax.backend.convolutions.cpu import Window as Window
+    from exgrad_jax.backend.batches import attack_by_chunks as attack_by_chunks
     from exgrad_jax.backend.convolutions.layer import convolve as convolve
     from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions as with_fast_convolutions
+    from exgrad_jax.backend.convolutions.window import Window as Window
     from exgrad_jax.backend.loops import hoisted as hoisted
     from exgrad_jax.backend.loops import repeat as repeat
     from exgrad_jax.backend.precision import with_products_in as with_products_in
+    from exgrad_jax.backend.processor import as_written as as_written
+    from exgrad_jax.backend.sharding import on_all_cores as on_all_cores
+    from exgrad_jax.backend.sharding import over_cores as over_cores
 
 
 def __getattr__(name: str) -> Any:

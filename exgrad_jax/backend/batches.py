@@ -2,12 +2,17 @@
 
 import math
 import numbers
-import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
-from exgrad_jax.backend.convolutions.chunks import chunk_size
+from exgrad_jax.backend import processor
+from exgrad_jax.backend.chunks import by_chunks
+from exgrad_jax.backend.cores import usable_cores
+from exgrad_jax.backend.independence import floats_per_image
 
+_CACHED_FLOATS = 2**17  # in a chunk's largest activation
 _MOST_LANES = 8  # Each holds a batch in memory, and they share Python's interpreter lock.
 
 
@@ -22,18 +27,22 @@ def attack_batches(batch_size: int | None, count: int, image_shape: tuple[int, .
     on_cpu = jax.default_backend() == "cpu"
     pixels, least, most = (2**15, 2, 64) if on_cpu else (2**18, 32, 1024)
     ideal = min(max(pixels // math.prod(image_shape[:2]), least), most)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    lanes = min(cores, _MOST_LANES) if on_cpu else 1
+    lanes = min(usable_cores(), _MOST_LANES) if on_cpu else 1
     total = min(int(batch_size or lanes * ideal), count)
     lanes = min(lanes, max(total // ideal, 1))
     return lanes, total // lanes
 
 
-def attack_chunk(largest_activation: int, largest_weight: int, images: int) -> int:
-    """How many of a training batch's `images` to attack at a time, so that a CPU works within its cache.
+def attack_by_chunks(
+    attack: Callable[..., jax.Array], logits_fn: Callable[[jax.Array], Any], weights: Any, *batches: jax.Array
+) -> jax.Array:
+    """`attack(images, ...)`. On a CPU each core attacks its own images, a few at a time, if `logits_fn` allows that.
 
-    Sizes are in floats, the activation's for one image. The model must treat each image independently of the others.
+    Apart from the model, `attack` must treat the images of a batch one by one.
     """
-    if jax.default_backend() != "cpu":
-        return images
-    return chunk_size(largest_activation, largest_weight, images)
+    activation = floats_per_image(logits_fn, batches[0].shape[1:]) if processor.is_cpu() else None
+    if activation is None:
+        return attack(*batches)
+    # Every chunk reads all the weights, so a large model needs more images to be worth that.
+    weight = sum(leaf.size for leaf in jax.tree.leaves(weights))
+    return by_chunks(attack, max(_CACHED_FLOATS, weight / 4) / activation, *batches, hoist=True)

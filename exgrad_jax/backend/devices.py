@@ -16,23 +16,48 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from exgrad_jax.backend import cores, processor, sharding
+
 T = TypeVar("T")
 Tree = Any
 
 
 class Devices:
+    """A batch is fed in `count` equal parts: one for each accelerator, or for each host that has none.
+
+    Such a host's cores share its part inside the programs that `jit` compiles, whatever the part's size.
+    """
+
     def __init__(self) -> None:
-        mesh = Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)), ("batch",))
-        self.count = mesh.size
         self.hosts, self.host = jax.process_count(), jax.process_index()
         self.is_primary = self.host == 0
         self.is_cpu = jax.default_backend() == "cpu"
-        self.split = NamedSharding(mesh, PartitionSpec("batch"))
-        self.copied = NamedSharding(mesh, PartitionSpec())
+        by_host = [jax.local_devices(host) for host in range(self.hosts)]
+        fewest = min(map(len, by_host))
+        grid = [own[:fewest] for own in by_host] if self.is_cpu else [[device] for own in by_host for device in own]
+        self._mesh, self.count = Mesh(np.array(grid), ("batch", "core")), len(grid)
+        self.split = NamedSharding(self._mesh, PartitionSpec("batch"))
+        self.copied = NamedSharding(self._mesh, PartitionSpec())
+        # Attacks that are steered from Python compile anew for each device, so on a CPU threads share a single one.
+        self.for_attacks = jax.local_devices()[: 1 if self.is_cpu else None]
 
     def __str__(self) -> str:
         hosts = f" on {self.hosts} hosts" if self.hosts > 1 else ""
-        return f"{self.count} x {jax.devices()[0].device_kind}{hosts}"
+        return f"{self._mesh.size} x {jax.devices()[0].device_kind}{hosts}"
+
+    def jit(self, function: Callable[..., Any], deterministic: bool = False, **options: Any) -> Any:
+        """`jax.jit` for these devices, which cannot be called inside another.
+
+        With `deterministic`, a GPU repeats its results bit for bit, as a CPU always does.
+        """
+
+        @functools.wraps(function)
+        def traced(*arguments: Any) -> Any:
+            with sharding.mesh(self._mesh if self.is_cpu and self._mesh.size > 1 else None):
+                return function(*arguments)
+
+        on_others = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+        return jax.jit(traced, compiler_options=cores.COMPILER_OPTIONS if self.is_cpu else on_others, **options)
 
     @property
     def has_bfloat16(self) -> bool:
@@ -40,7 +65,7 @@ class Devices:
         capability = str(getattr(device, "compute_capability", ""))
         if capability.replace(".", "").isdigit():  # NVIDIA's, which have it from Ampere on
             return float(capability) >= 8
-        return not self.is_cpu
+        return not self.is_cpu or bool(-self.largest(np.int32(-processor.cpu_has_bfloat16())))  # on every host
 
     def own_rows(self, batch_size: int) -> slice:
         """This host's part of a batch."""

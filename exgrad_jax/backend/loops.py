@@ -30,13 +30,13 @@ def repeat(step: Callable[[State], State], state: State, times: int) -> State:
     return looped(state)
 
 
-def hoisted(function: Callable[[jax.Array], T], example: jax.Array) -> Callable[[jax.Array], T]:
-    """`function` for arrays like `example`, with all that does not depend on its argument computed now.
+def hoisted(function: Callable[..., T], *examples: jax.Array) -> Callable[..., T]:
+    """`function` for arrays like `examples`, with all that does not depend on its arguments computed now.
 
     That takes work such as casts of the weights out of a loop. XLA leaves most of it in a GPU's loop, where it is a
     third of the kernels. As suits an attack, no gradient flows back to the values that `function` closes over.
     """
-    program, outputs = jax.make_jaxpr(function, return_shape=True)(example)
+    program, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
     jaxpr = program.jaxpr
     known: set[Any] = set(jaxpr.constvars)
     now: list[core.JaxprEqn] = []
@@ -50,9 +50,9 @@ def hoisted(function: Callable[[jax.Array], T], example: jax.Array) -> Callable[
     carried = [variable for variable in dict.fromkeys(used) if variable in known]
     first = jaxpr.replace(eqns=now, outvars=carried, debug_info=jaxpr.debug_info.with_unknown_names())
     constants = [lax.stop_gradient(value) if isinstance(value, jax.Array) else value for value in program.consts]
-    values = jax.core.eval_jaxpr(first, constants, example)
+    values = jax.core.eval_jaxpr(first, constants, *examples)
     rest = jaxpr.replace(constvars=carried, eqns=later)
-    return lambda x: jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, x))
+    return lambda *xs: jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, *xs))
 
 
 def _variables(values: Any) -> list[Any]:

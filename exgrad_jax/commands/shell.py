@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import tyro
 
-from exgrad_jax.backend import allocator
+from exgrad_jax.backend import cores
 
 T = TypeVar("T")
 
@@ -60,7 +60,8 @@ def plain_errors() -> Iterator[None]:
 
 def set_up_process() -> None:
     """For a command that computes. A second start skips compiling, unless the user has set JAX's cache up otherwise."""
-    allocator.tune()
+    with contextlib.suppress(RuntimeError):  # a program that calls a command may have started JAX already
+        cores.use_all_cores()
     gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
     sys.path.append(str(Path.cwd()))  # for what the user's modules import later, as under `python -m`
     import jax

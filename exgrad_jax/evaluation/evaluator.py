@@ -68,7 +68,7 @@ class Evaluator:
         self.store.table.update(self._devices.broadcast(self.store.columns))
 
         self._attackers = {}
-        for device in jax.local_devices():
+        for device in self._devices.for_attacks:
             with jax.default_device(device):
                 options: dict[str, Any] = {"batch_size": batch_size, "seed": scorer.seed, "count": count}
                 self._attackers[device] = Attacker(trained.logits_fn(device), test, labels, threat, **options)

@@ -11,7 +11,7 @@ import numpy as np
 
 from exgrad_jax.attacks.classifier import margins
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.backend import tuned_jit
+from exgrad_jax.backend import attack_by_chunks, over_cores
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.evaluation.images import as_floats
@@ -41,7 +41,7 @@ class Scorer:
 
         @jax.default_matmul_precision("highest")
         def is_right(weights: Weights, images: jax.Array, labels: jax.Array) -> jax.Array:
-            logits, _ = network.apply(weights, images)
+            logits, _ = network.apply(weights, over_cores(images))
             finite = jnp.all(jnp.isfinite(logits), -1) & jnp.all(jnp.isfinite(images), (1, 2, 3))
             return finite & (jnp.argmax(logits, -1) == labels)
 
@@ -50,10 +50,16 @@ class Scorer:
             def start(image: jax.Array, index: jax.Array) -> jax.Array:
                 return attack.first_point(image[None], jax.random.fold_in(jax.random.key(seed), index))[0]
 
-            first_point = jax.vmap(start)(images, indices)
-            return attack.iterate(lambda x: LOSSES[loss](network.apply(weights, x)[0], labels), images, first_point)
+            def logits(images: jax.Array) -> jax.Array:
+                return network.apply(weights, images)[0]
 
-        jit = functools.partial(tuned_jit, deterministic=deterministic)
+            def iterate(images: jax.Array, labels: jax.Array, indices: jax.Array) -> jax.Array:
+                first_point = jax.vmap(start)(images, indices)
+                return attack.iterate(lambda x: LOSSES[loss](logits(x), labels), images, first_point)
+
+            return attack_by_chunks(iterate, logits, weights.params, over_cores(images), labels, indices)
+
+        jit = functools.partial(devices.jit, deterministic=deterministic)
         self._is_right = jit(is_right, out_shardings=devices.copied)
         self._perturb = jit(perturb, static_argnums=0, out_shardings=devices.split)
         self._gather = jax.jit(lambda rows: rows, out_shardings=devices.copied)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from exgrad_jax.attacks.classifier import margins
+from exgrad_jax.backend import with_fast_convolutions
 from exgrad_jax.backend.programs import coarse_product, short_float
 from exgrad_jax.method.objective import Objective, class_numbers
 from exgrad_jax.method.trees import Tree, combine, widen
@@ -38,6 +39,7 @@ def probe_program(objective: Objective, params: Tree, inputs: jax.Array, respons
     return None if cause else program
 
 
+@jax.named_scope("probe")  # for profiles
 def probe(
     program: ClosedJaxpr, objective: Objective, params: Tree, candidates: Sequence[Tree | None], step: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +50,8 @@ def probe(
 
     def logits_after(move: jax.Array) -> jax.Array:
         moved = combine([1, *move], [params, *candidates])
-        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(moved))[0]
+        run = with_fast_convolutions(jax.core.eval_jaxpr, exact=True)
+        return run(program.jaxpr, program.consts, *jax.tree.leaves(moved))[0]
 
     # A loop, since vmap over the weights would turn each convolution into a grouped one, which is several times slower.
     logits = jax.lax.map(logits_after, -step * moves)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax.attacks.pgd import PGD, LossOfInputs, check_images
+from exgrad_jax.backend import on_all_cores
 from exgrad_jax.backend.programs import short_float
 from exgrad_jax.method import responses, value_checks
 from exgrad_jax.method.awp import awp_perturbation
@@ -173,7 +174,7 @@ def exgrad_transform(
             statistics=_advance(state.statistics, replicas.mean(forward.statistics), valid),
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, on_all_cores(update))  # type: ignore[arg-type]
 
 
 def _after(results: Tree, images: jax.Array) -> jax.Array:

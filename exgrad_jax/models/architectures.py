@@ -34,14 +34,6 @@ class Plan(NamedTuple):
     stem: Layer
     layers: tuple[Layer, ...]  # residual blocks, or the small CNN's convolutions
 
-    def largest_activation(self, image_shape: tuple[int, ...]) -> int:
-        """The floats in the largest output of a layer, for one image."""
-        (height, width), sizes = image_shape[:2], []
-        for layer in (self.stem, *self.layers):
-            height, width = -(-height // layer.stride), -(-width // layer.stride)
-            sizes.append(height * width * layer.width)
-        return max(sizes)
-
 
 def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
     """The layers of `wrn-DEPTH-WIDTH`, `preact-resnet-18` or `small-cnn` for images of this shape."""

@@ -45,7 +45,6 @@ class Apply(Protocol):
 class Network:
     init: Callable[[], Weights]
     apply: Apply
-    largest_activation: int = 0  # floats for one image, if the model is built in
 
     @functools.cached_property
     def logits(self) -> Any:
@@ -134,7 +133,7 @@ def _built_in(module: ConvNet, key: jax.Array, example: jax.Array) -> Network:
         return _run_linen(module, weights, images, key, dtype=dtype)
 
     variables = _initialiser(module, key, example)
-    return Network(lambda: _split(variables()), apply, module.plan.largest_activation(example.shape[1:]))
+    return Network(lambda: _split(variables()), apply)
 
 
 def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Array) -> Network:

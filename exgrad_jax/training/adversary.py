@@ -50,7 +50,9 @@ class Adversary:
 
         is_random = is_apgd and pgd.start == "uniform"
         start = apgd.first_point(images, key, pgd.threat) if is_random else pgd.first_point(images, key)
-        return backend.by_chunks(iterate, self._chunk_size(len(images)), images, labels, start)
+        if not self._is_separable:
+            return iterate(images, labels, start)
+        return backend.attack_by_chunks(iterate, self._logits, self.weights.params, images, labels, start)
 
     def loss(self, clean: jax.Array, labels: jax.Array, per_image: bool = False) -> Callable[[jax.Array], jax.Array]:
         """The method's attack loss as a function of the images: the batch's mean, or one value for each image."""
@@ -70,11 +72,8 @@ class Adversary:
         dtype = jnp.bfloat16 if config.precision in ("mixed", "bfloat16") else None
         return self.network.apply(self.weights, images, key, dtype)[0]
 
-    def _chunk_size(self, images: int) -> int:
-        """A few images can be attacked at a time if neither BatchNorm nor the loss lets them affect each other."""
-        config, attack_loss = self.components.config, self.components.method.attack_loss
-        is_known_loss = is_built_in(config.method) or attack_loss is adversarial_cross_entropy
-        if config.attack_statistics == "batch" or not is_known_loss:
-            return images
-        largest_weight = max(leaf.size for leaf in jax.tree.leaves(self.weights.params))
-        return backend.attack_chunk(self.network.largest_activation, largest_weight, images)
+    @property
+    def _is_separable(self) -> bool:
+        """Whether the attack's loss is known to be a mean over single images."""
+        attack_loss = self.components.method.attack_loss
+        return is_built_in(self.components.config.method) or attack_loss is adversarial_cross_entropy

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax.attacks.checks import TARGETS
+from exgrad_jax.backend import as_written
 from exgrad_jax.backend.programs import product_flops
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.config import Config
@@ -33,7 +34,8 @@ def passes_per_step(components: Components, image_shape: tuple[int, ...] = (32, 
     step = TrainStep(dataclasses.replace(components, config=config, optimizer=optax.sgd), network, 1)
     state = jax.eval_shape(lambda: step.init(network.init()))
     pixels = jax.ShapeDtypeStruct((config.batch_size, *image_shape), jnp.uint8)
-    program = jax.make_jaxpr(step.step)(state, pixels, jnp.zeros(config.batch_size, jnp.int32))
+    with as_written(True):
+        program = jax.make_jaxpr(step.step)(state, pixels, jnp.zeros(config.batch_size, jnp.int32))
     return round(product_flops(program.jaxpr) / (config.batch_size * forward_flops(network, image_shape)))
 
 
@@ -55,6 +57,6 @@ def apgd_images(config: Config, train_images: int, classes: int, test_images: in
 
 def forward_flops(network: Network, image_shape: tuple[int, ...]) -> int:
     """For one image, with direct convolutions."""
-    with jax.default_matmul_precision("highest"):
+    with as_written(True):
         program = jax.make_jaxpr(network.apply)(jax.eval_shape(network.init), jnp.zeros((1, *image_shape)))
     return product_flops(program.jaxpr)

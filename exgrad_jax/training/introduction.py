@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.checks import model_doubts
+from exgrad_jax.backend import cores
 from exgrad_jax.backend.devices import idle_gpu, rough_seconds
 from exgrad_jax.console import Console, command, duration, threat_text
 from exgrad_jax.evaluation.images import as_floats, leak_warning
@@ -82,6 +83,8 @@ def _about_speed(setup: Setup) -> list[str]:
     warnings = (
         [f'This machine has an {gpu}, but JAX is not using it. Install: pip install "jax[cuda12]"'] if gpu else []
     )
+    if jax.local_device_count() == 1 < cores.usable_cores() and not cores.requested:
+        warnings.append("To use every core at full rate, call exgrad_jax.use_all_cores() right after your imports.")
     flops = cost.forward_flops(setup.network, record.dataset.image_shape)
     # Counting the passes means tracing a step, which a run that is surely short can do without.
     if flops * setup.total_steps * record.images_per_step > 1e12:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from exgrad_jax import backend
 from exgrad_jax.data.augment import augment, cutmix
 from exgrad_jax.method.no_grads import NO_GRADS
 from exgrad_jax.method.state import diagnostics, model_state
@@ -54,6 +55,7 @@ class TrainStep:
         classes = jax.eval_shape(self.network.apply, weights, images)[0].shape[1]
         if config.cutmix:
             images, labels = cutmix(jax.random.fold_in(augment_key, 1), images, labels, classes)
+        images = backend.over_cores(images)
         adversarial, share = images, schedules.epsilon_share(config, self.total_steps, state.step)
         if self.components.method.coefficients[1:] != (0, 0) or config.match_norm:
             adversary = Adversary(self.components, self.network, weights, dropout_key)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.backend import tuned_jit
 from exgrad_jax.backend.devices import join_hosts, memory_advice
 from exgrad_jax.console import Console, command
 from exgrad_jax.evaluation.evaluate import show_evaluations
@@ -124,7 +123,7 @@ def _train(
     augmentations = device_augmentations(config, setup.dataset.train)
     trainer = TrainStep(setup.components, setup.network, setup.total_steps, augmentations)
     state, progress = _starting_point(setup, trainer, checkpoints, console)
-    step = tuned_jit(trainer.step, deterministic=config.deterministic, donate_argnums=0, out_shardings=devices.copied)
+    step = devices.jit(trainer.step, deterministic=config.deterministic, donate_argnums=0, out_shardings=devices.copied)
     loop = Loop(setup, step, scorer, checkpoints, console, state, *progress)
     if loop.steps_taken:
         console.say(f"Going on from step {loop.steps_taken:,} of {setup.total_steps:,}.")

@@ -13,8 +13,10 @@ from torch.nn import functional as F
 
 from exgrad_jax.models.exported.model import load
 from exgrad_jax.runs.defaults import usual
+from experiments.benchmarking import peer_networks
 
 Tensors = list[torch.Tensor]
+Source = str | tuple[str, int, int]  # an exported model's file, or the arguments of `peer_networks.build`
 
 EPSILON = 8 / 255
 
@@ -28,12 +30,13 @@ class Form(NamedTuple):
 
 
 class Network:
-    """An exported model as a function of its weights. All steps of one form share it, and so its compiled programs."""
+    """A model as a function of its weights. All steps of one form share it, and so its compiled programs."""
 
-    def __init__(self, path: str, form: Form, device: str) -> None:
+    def __init__(self, source: Source, form: Form, device: str) -> None:
         self.form, self.device = form, device
         self.layout = torch.channels_last if form.channels_last else torch.contiguous_format
-        self.module = load(path).requires_grad_(False).to(device, memory_format=self.layout)  # type: ignore
+        module = load(source) if isinstance(source, str) else peer_networks.build(*source)
+        self.module = module.requires_grad_(False).to(device, memory_format=self.layout)  # type: ignore
         self.names = [name for name, _ in self.module.named_parameters()]
         self._forward = torch.compile(self._logits, dynamic=False) if form.compiled else self._logits
 

@@ -11,7 +11,7 @@ import torch
 import torch._functorch.config
 
 from exgrad_jax.runs.config import Config
-from experiments.benchmarking.peer import Form, Network, Trainer
+from experiments.benchmarking.peer import Form, Network, Source, Trainer
 
 _steps: dict[Hashable, Callable[[], None]] = {}
 _network = functools.cache(Network)
@@ -19,21 +19,22 @@ _network = functools.cache(Network)
 
 def describe(device: str) -> tuple[str, bool]:
     """PyTorch's version, and whether the device computes in bfloat16."""
+    torch.backends.mha.set_fastpath_enabled(False)  # that path has no gradient
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
         raise ValueError(f"JAX runs on {device}, but this PyTorch cannot. Give --peers with no value to go without.")
     half = torch.cuda.is_bf16_supported(False) if device == "cuda" else torch.cpu._is_avx512_bf16_supported()
     return str(torch.__version__), half
 
 
-def prepare(key: Hashable, config: Config, peer: str, path: str, shape: tuple[int, ...], device: str) -> int:
+def prepare(key: Hashable, config: Config, peer: str, source: Source, shape: tuple[int, ...], device: str) -> int:
     """Builds and warms up a step for `run`, and returns its peak memory in bytes."""
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = 64  # past it, a form would silently run uncompiled
     torch._functorch.config.donated_buffer = False  # the adjoint goes back through one forward pass twice
     form = Form()
     if peer != "plain":
-        form = Form(True, peer == "compiled", _best_chunk(path, shape) if device == "cpu" else None)
-    network = _network(path, form, device)
+        form = Form(True, peer == "compiled", _best_chunk(source, shape) if device == "cpu" else None)
+    network = _network(source, form, device)
     batch = torch.randint(256, shape, dtype=torch.uint8, device=device), torch.arange(shape[0], device=device) % 2
     if device == "cuda":
         before = torch.cuda.memory_allocated()
@@ -74,11 +75,11 @@ def release() -> None:
 
 
 @functools.cache
-def _best_chunk(path: str, shape: tuple[int, ...]) -> int:
+def _best_chunk(source: Source, shape: tuple[int, ...]) -> int:
     images, seconds = torch.rand(shape).permute(0, 3, 1, 2), {}
-    for chunk in {min(size, len(images)) for size in (16, 32, 64, len(images))}:
+    for chunk in {min(size, len(images)) for size in (8, 16, 32, 64, len(images))}:
         config = Config(attack_steps=1, precision="float32")
-        trainer = Trainer(Network(path, Form(True, False, chunk), "cpu"), config)
+        trainer = Trainer(Network(source, Form(True, False, chunk), "cpu"), config)
         timer = timeit.Timer(functools.partial(trainer.attack, images, torch.arange(len(images)) % 2, images))
         seconds[chunk] = min(timer.repeat(max(1, int(1 / timer.timeit(1))), 1))
     return min(seconds, key=seconds.__getitem__)

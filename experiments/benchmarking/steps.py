@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.backend import tuned_jit
-from exgrad_jax.backend.devices import product_rate
+from exgrad_jax.backend.devices import Devices, product_rate
 from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.runs.config import Config
 from exgrad_jax.training import cost
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep
 from experiments.benchmarking import timing
+from experiments.benchmarking.layers import NETWORKS
+from experiments.benchmarking.networks import UsersNetwork
 
 MOMENTS = ((0.5,) * 3, (0.25,) * 3)
 _STEPS = 10**9
@@ -36,7 +37,9 @@ def peaks() -> str:
 
 @functools.lru_cache(1)
 def fresh_network(model: str, classes: int, side: int) -> tuple[Network, Weights]:
-    network = make_network(model, classes, (side, side, 3), MOMENTS, seed=0)
+    """`model` is a built-in one, or one of `layers.NETWORKS`."""
+    source = UsersNetwork(model, classes) if model in NETWORKS else model
+    network = make_network(source, classes, (side, side, 3), MOMENTS, seed=0)
     return network, jax.device_get(network.init())
 
 
@@ -46,10 +49,11 @@ class BareStep:
         components = assemble(config)
         self._network, weights = fresh_network(str(components.config.model), classes, side)
         trainer = TrainStep(components, self._network, _STEPS, ("crop", "flip"))
-        self._state, self._passes = jax.jit(trainer.init)(weights), cost.passes_per_step(components)
+        devices, self._passes = Devices(), cost.passes_per_step(components)
+        self._state = jax.jit(trainer.init, out_shardings=devices.copied)(weights)
         pixels = np.random.default_rng(0).integers(256, size=(config.batch_size, *self._shape), dtype=np.uint8)
-        self._batch = jax.device_put((pixels, np.arange(len(pixels), dtype=np.int32) % classes))
-        jitted = tuned_jit(trainer.step, donate_argnums=0)
+        self._batch = devices.put_rows((pixels, np.arange(len(pixels), dtype=np.int32) % classes))
+        jitted = devices.jit(trainer.step, donate_argnums=0, out_shardings=devices.copied)
         self._step = jitted.lower(self._state, *self._batch).compile()
         memory = self._step.memory_analysis()
         self.peak_bytes = memory.argument_size_in_bytes + memory.temp_size_in_bytes

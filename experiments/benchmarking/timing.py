@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+
+from exgrad_jax.backend.cores import usable_cores
 
 K = TypeVar("K")
 
@@ -18,7 +19,8 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "a CPU")
-    return f"{os.cpu_count()} cores of {name}, jax {jax.__version__}"
+    has = [flag for flag in ("avx2", "avx512f", "avx512_bf16") if any(flag in line.split() for line in lines)]
+    return f"{usable_cores()} cores of {name} ({', '.join(has)}), jax {jax.__version__}"
 
 
 def interleaved(jobs: Mapping[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:

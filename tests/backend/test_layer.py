@@ -3,10 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.backend.compiler import tuned_jit
-from exgrad_jax.backend.convolutions import chunks
-from exgrad_jax.backend.convolutions.cpu import Window
-from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend import Window, as_written, chunks, convolve, processor
 from exgrad_jax.backend.programs import equations, is_slow_in_cpu_loop
 
 ONE = ((1, 1), (1, 1))
@@ -50,26 +47,54 @@ def test_output_and_gradients_match_the_definition(size, kernel, window):
     images, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((2, *size, kernel[2]), kernel))
     cotangent, expected = by_taps(images, kernel, window)
 
-    @jax.jit
-    def passes(images, kernel):
-        out, backward = jax.vjp(lambda x, k: convolve(x, k, window), images, kernel)
-        return out, *backward(cotangent)
-
-    for found, wanted in zip(passes(images, kernel), expected, strict=True):
+    for found, wanted in zip(passes(window, cotangent)(images, kernel), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
 
 
-def operations(function, platform):
-    program = jax.make_jaxpr(function)(jnp.ones((2, 8, 8, 32)))
-    return {equation.primitive.name for equation in equations(program.jaxpr, platform)}
+def passes(window, cotangent, dtype=jnp.float32):
+    def run(images, kernel):
+        out, backward = jax.vjp(lambda x, k: convolve(x.astype(dtype), k.astype(dtype), window), images, kernel)
+        return out.astype(jnp.float32), *backward(jnp.asarray(cotangent, dtype))
+
+    return jax.jit(run)
+
+
+@pytest.mark.parametrize(("size", "stride", "border"), [(3, 1, 1), (3, 2, 1), (7, 1, 3), (4, 3, 0), (1, 1, 0)])
+def test_a_depthwise_layer_is_a_full_one_with_a_diagonal_kernel(size, stride, border):
+    random, window = np.random.RandomState(0), Window((stride, stride), ((border, border), (border, 0)))
+    images, kernel = (random.normal(size=shape).astype(np.float32) for shape in ((2, 9, 8, 5), (size, size, 1, 5)))
+    cotangent, (out, to_images, to_kernel) = by_taps(images, kernel * np.eye(5), window)
+    expected = out, to_images, np.diagonal(to_kernel, 0, 2, 3)[:, :, None]
+    for found, wanted in zip(passes(window, cotangent)(images, kernel), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])
+def test_bfloat16_errs_by_about_a_percent_and_is_multiplied_as_such_only_where_that_is_fast(
+    monkeypatch, has_instructions, size, stride
+):
+    monkeypatch.setattr(processor, "cpu_has_bfloat16", lambda: has_instructions)
+    random, window = np.random.RandomState(0), Window((stride, stride), ONE)
+    shapes = (2 + has_instructions, 8, 8, 64), (size, size, 64, 64)  # new shapes, or JAX would reuse its traces
+    images, kernel = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+    cotangent, expected = by_taps(images, kernel, window)
+    run = passes(window, cotangent, jnp.bfloat16)
+    for found, wanted in zip(run(images, kernel), expected, strict=True):
+        assert 1e-3 < np.std(found - wanted) / wanted.std() < 0.015
+    products = [e for e in equations(run.trace(images, kernel).jaxpr.jaxpr) if e.primitive.name == "dot_general"]
+    assert sum(e.invars[0].aval.dtype == jnp.bfloat16 for e in products) == 2 * has_instructions
+    assert {e.outvars[0].aval.dtype.name for e in products} == {"float32"}
 
 
 def test_winograd_is_for_the_cpu():
-    def layer(x):
-        return convolve(x, jnp.ones((3, 3, 32, 32)), Window((1, 1), ONE))
+    def operations():
+        program = jax.make_jaxpr(lambda x: convolve(x, jnp.ones((3, 3, 32, 32)), Window((1, 1), ONE)))
+        return {equation.primitive.name for equation in equations(program(jnp.ones((2, 8, 8, 32))).jaxpr)}
 
-    assert "conv_general_dilated" not in operations(layer, "cpu")
-    assert "dot_general" not in operations(layer, "cuda")
+    assert "conv_general_dilated" not in operations()
+    with as_written(True):
+        assert "dot_general" not in operations()
 
 
 @pytest.mark.parametrize("channels", [32, 256])
@@ -88,18 +113,14 @@ def test_the_highest_precision_rounds_no_worse_than_the_direct_form(channels, op
 
 @pytest.mark.parametrize(("channels", "stride"), [(3, 1), (8, 2), (32, 1)])
 def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride):
-    monkeypatch.setattr(chunks, "_CACHED_FLOATS", 64)
+    monkeypatch.setattr(chunks, "chunk_size", lambda *_: 5)  # which leaves a remainder
     random, window = np.random.RandomState(0), Window((stride, stride), ONE)
     images = random.normal(size=(12, 17, 15, channels)).astype(np.float32)  # a shape that no other test has traced
     kernel = random.normal(size=(3, 3, channels, 16)).astype(np.float32)
     cotangent, expected = by_taps(images, kernel, window)
 
-    def passes(images, kernel):
-        out, backward = jax.vjp(lambda x, k: convolve(x, k, window), images, kernel)
-        return out, *backward(cotangent)
-
-    assert "stablehlo.while" in tuned_jit(passes).lower(images, kernel).as_text()
-    for found, wanted in zip(tuned_jit(passes)(images, kernel), expected, strict=True):
+    assert "stablehlo.while" in passes(window, cotangent).lower(images, kernel).as_text()
+    for found, wanted in zip(passes(window, cotangent)(images, kernel), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-4 * wanted.std())
 
 

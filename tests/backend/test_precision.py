@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.backend import with_products_in
+from exgrad_jax.backend import processor, with_fast_convolutions, with_products_in
 from exgrad_jax.backend.programs import PRODUCTS, equations
 from tests.toys import assert_close
 
@@ -57,3 +57,14 @@ def test_a_while_loop_is_reached_and_resizing_is_left_alone():
     assert product_dtypes(with_products_in(jnp.bfloat16, lambda x: jax.image.resize(x, (6, 6), "linear"))) == {
         "float32"
     }
+
+
+def test_on_a_cpu_the_products_and_their_gradients_take_the_form_that_its_instructions_need(monkeypatch):
+    monkeypatch.setattr(processor, "cpu_has_bfloat16", lambda: True)
+    x, w = np.random.RandomState(0).normal(size=(2, 2, 16, 16)).astype(np.float32)
+    loss = with_products_in(jnp.bfloat16, lambda x, w: jnp.sum(jnp.einsum("bij,bkj->bki", x, w) * np.arange(16)))
+    gradient = jax.value_and_grad(with_fast_convolutions(loss), (0, 1))
+    _, (to_x, to_w) = gradient(x, w)
+    np.testing.assert_allclose(to_x, w.sum(1, keepdims=True) * np.arange(16)[:, None], atol=1, rtol=0.02)
+    np.testing.assert_allclose(to_w, np.broadcast_to((np.arange(16) @ x)[:, None], w.shape), atol=1, rtol=0.02)
+    assert jax.jit(gradient).lower(x, w).as_text().count("xbf16>) -> tensor<2x16x16xf32>") >= 3

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from exgrad_jax.backend import repeat, with_fast_convolutions
+from exgrad_jax.backend import as_written, repeat, with_fast_convolutions
 from exgrad_jax.backend.programs import product_flops
 
 MATRIX = jnp.ones((4, 4))
@@ -41,5 +41,6 @@ def test_each_gradient_of_a_convolution_costs_as_much_as_the_convolution(stride,
 
     arrays = jnp.ones((2, 8, 8, 32)), jnp.ones((3, 3, 32 // groups, 64))
     forward = 2 * (2 * (8 // stride) ** 2 * 64) * (9 * 32 // groups)
-    counts = [flops(function, *arrays) for function in (loss, jax.grad(loss), jax.grad(loss, (0, 1)))]
+    with as_written(stride == 1):  # Winograd's form would multiply less
+        counts = [flops(function, *arrays) for function in (loss, jax.grad(loss), jax.grad(loss, (0, 1)))]
     assert counts == [forward, 2 * forward, 3 * forward]

@@ -12,7 +12,9 @@ from exgrad_jax.models.network import make_network
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep
 from experiments import speed
-from experiments.benchmarking import peer
+from experiments.benchmarking import peer, peer_networks
+from experiments.benchmarking.layers import NETWORKS
+from experiments.benchmarking.networks import UsersNetwork
 
 SHAPE, MOMENTS = (8, 8, 3), ((0.5,) * 3, (0.25,) * 3)
 
@@ -73,3 +75,10 @@ def test_the_benchmark_writes_its_table_and_profiles(tmp_path):
     assert seconds["best PyTorch / ours"] == pytest.approx(best / seconds["ours"], rel=0.02)
     assert "left out" in late[1]
     assert len(list((tmp_path / "traces").iterdir())) == 3
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_each_users_network_has_as_many_weights_in_both_frameworks(name):
+    ours = jax.eval_shape(UsersNetwork(name).init, jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))["params"]
+    theirs = peer_networks.build(name, 32, 10).parameters()
+    assert sum(leaf.size for leaf in jax.tree.leaves(ours)) == sum(weight.numel() for weight in theirs)

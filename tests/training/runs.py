@@ -14,6 +14,7 @@ from tests.processes import ROOT
 
 MODEL = "tests.toys:tiny"
 SETTINGS = {"model": MODEL, "epochs": 4, "batch_size": 16, "attack_steps": 2, "epsilon": 0.1, "augment": "flip"}
+SETTINGS["precision"] = "float32"  # "auto" depends on the processor
 FIXTURES = ROOT / "tests" / "fixtures"
 STEPS = 4  # in an epoch of `toys.stripes`
 

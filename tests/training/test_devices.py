@@ -48,9 +48,11 @@ def check_communication(data, out):
     setup = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
     trainer, devices = TrainStep(setup.components, setup.network, 9, ("crop", "flip")), setup.devices
     step, state = trainer.step, jax.eval_shape(lambda: trainer.init(setup.network.init()))
-    batch = np.zeros((16, 6, 6, 1), np.uint8), np.zeros(16, np.int32)
+    batch = np.zeros((18, 6, 6, 1), np.uint8), np.zeros(18, np.int32)
     shardings = (devices.copied, devices.split, devices.split)
-    text = jax.jit(step, in_shardings=shardings, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
+    text = (
+        devices.jit(step, in_shardings=shardings, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
+    )
     exchanges = re.findall(r"= (.*) (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(.*op_name=(\S*)", text)
     assert {kind for _, kind, _ in exchanges} == {"all-reduce"}
     assert not [shape for shape, _, _ in exchanges if "6,6,1]" in shape]
@@ -58,19 +60,17 @@ def check_communication(data, out):
     assert not [name for _, _, name in exchanges if "/pgd/" in name]
 
 
-def start_on_four(data, out):
+def start_on_three(data, out):
     count_once()
     check_communication(data, out)
-    with pytest.raises(ValueError, match="18 images cannot be split over 4 devices"):
-        train(runs.config(data, out, batch_size=18))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
         runs.signal_after(patch, 10)
         train(runs.config(data, out))
 
 
-def test_train_on_four_devices_resume_on_two_and_evaluate_on_one(data, unbroken, tmp_path):
+def test_train_on_three_cores_which_do_not_divide_the_batch_resume_on_two_and_evaluate_on_one(data, unbroken, tmp_path):
     out = tmp_path / "run"
-    processes.call(start_on_four, data, out, devices=4)
+    processes.call(start_on_three, data, out, devices=3)
     elsewhere = shutil.copy(data, tmp_path / "elsewhere.npz")
     assert "2 x cpu" in processes.finish(processes.start("-m", "exgrad_jax", *runs.flags(elsewhere, out), devices=2))
     assert_matches(out, unbroken)

@@ -8,9 +8,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 from scipy import special
 
-from exgrad_jax import Config, backend
+from exgrad_jax import Config
 from exgrad_jax.attacks import apgd
 from exgrad_jax.attacks.threat import Threat
+from exgrad_jax.backend import chunks
 from exgrad_jax.models.network import make_network
 from exgrad_jax.runs.metrics import STEP_METRICS
 from exgrad_jax.training import schedules
@@ -111,7 +112,7 @@ def test_attacking_in_chunks_changes_nothing(monkeypatch, settings):
     network, weights = tiny()
     step = trainer(Config(attack_steps=3, **settings), network)
     whole, _ = jax.jit(lambda: step.step(step.init(weights), PIXELS, LABELS))()
-    monkeypatch.setattr(backend, "attack_chunk", lambda *_: 4)
+    monkeypatch.setattr(chunks, "chunk_size", lambda _, images: min(images, 5))
     chunked, _ = jax.jit(lambda: step.step(step.init(weights), PIXELS, LABELS))()
     toys.assert_close(chunked.weights, whole.weights, 1e-5)
 

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from exgrad_jax.backend import processor
 from exgrad_jax.backend.convolutions import pooling
-from exgrad_jax.backend.convolutions.cpu import Window
 from exgrad_jax.backend.convolutions.layer import convolve
+from exgrad_jax.backend.convolutions.window import Window
 from exgrad_jax.backend.interpreter import rewritten
+from exgrad_jax.backend.products import faster_product
 from exgrad_jax.backend.programs import CHANNELS_LAST
 
 T = TypeVar("T")
@@ -19,33 +21,40 @@ T = TypeVar("T")
 _MOST_TAPS = 49  # positions in a kernel or window; the program grows with their number
 
 
-def with_fast_convolutions(function: Callable[..., T]) -> Callable[..., T]:
-    """The same function, to about 5e-5 of each convolution's output, with reverse-mode derivatives only.
+def with_fast_convolutions(function: Callable[..., T], exact: bool = False) -> Callable[..., T]:
+    """The same function, to about 1e-5 of each convolution's output, with reverse-mode derivatives only.
 
-    Convolutions at the highest precision stay as they are. So do grouped and dilated ones, and those inside loops.
+    Convolutions at the highest precision stay as they are. So do dilated ones, grouped ones that are not depthwise, and
+    those inside loops. With `exact`, those at the highest precision are replaced too, by forms that round no worse.
     """
-    return rewritten(function, _faster) if jax.default_backend() == "cpu" else function
+    if not processor.is_cpu():
+        return function
+    faster = rewritten(function, functools.partial(_faster, exact))
+    return jax.default_matmul_precision("highest")(faster) if exact else faster
 
 
-def _faster(primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
+def _faster(exact: bool, primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
     if primitive.name == "conv_general_dilated" and _is_plain_convolution(types[1].shape, params):
+        if not exact and jax.lax.Precision.HIGHEST in (params["precision"] or ()):
+            return None
         window = Window(params["window_strides"], params["padding"], params["precision"])
         replacement: Any = functools.partial(convolve, window=window)
     elif primitive.name in pooling.KINDS and _is_plain_pooling(params):
         geometry = {"window": params["window_dimensions"], "strides": params["window_strides"]}
         replacement = functools.partial(pooling.pool, primitive.name, **geometry, padding=params["padding"])
-    else:
+    elif not (replacement := faster_product(primitive, types, params)):
         return None
     result, _ = primitive.abstract_eval(*types, **params)
-    return replacement if all(map(_is_plain_array, [*types, result])) else None
+    arrays = [*types, result]
+    return replacement if len({array.dtype for array in arrays}) == 1 and all(map(_is_plain_array, arrays)) else None
 
 
 def _is_plain_convolution(kernel_shape: tuple[int, ...], params: dict[str, Any]) -> bool:
     return (
         params["dimension_numbers"] == CHANNELS_LAST
         and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-        and params["feature_group_count"] == params["batch_group_count"] == 1
-        and jax.lax.Precision.HIGHEST not in (params["precision"] or ())
+        and params["batch_group_count"] == 1
+        and (params["feature_group_count"] == 1 or kernel_shape[2:] == (1, params["feature_group_count"]))
         and kernel_shape[0] * kernel_shape[1] <= _MOST_TAPS
     )
 
@@ -56,5 +65,5 @@ def _is_plain_pooling(params: dict[str, Any]) -> bool:
 
 
 def _is_plain_array(array: Any) -> bool:
-    """Whether it is float32, and neither empty nor explicitly sharded."""
-    return array.dtype == jnp.float32 and array.size and not any(array.sharding.spec)
+    """Whether it is float32 or bfloat16, and neither empty nor explicitly sharded."""
+    return array.dtype in (jnp.float32, jnp.bfloat16) and array.size and not any(array.sharding.spec)

@@ -1,24 +1,27 @@
 """Winograd's F(m x m, 3x3) convolution (Lavin and Gray, 2016): Y = A^T [(G k G^T) * (B^T X B)] A, tile by tile.
 
-Images are NHWC and kernels HWIO; the stride is 1.
+Images are NHWC and kernels HWIO; the stride is 1. G k G^T is called the kernel's spectrum.
 """
 
+import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exgrad_jax.backend.convolutions.chunks import by_chunks, chunk_size, sum_of_chunks
+from exgrad_jax.backend.chunks import by_chunks, sum_of_chunks
+from exgrad_jax.backend.convolutions.window import Window, operand, pad, product
 
-Padding = tuple[tuple[int, int], tuple[int, int]]  # (top, bottom), (left, right); a negative one crops
+_TILES = 64  # in a chunk. With 64 channels, their transforms fit a core's own cache.
+_TILES_SUMMED = 256  # in a chunk of the kernel's gradient, which reads and writes the whole sum
 
 
-class Tiling(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tiling:
     a: np.ndarray
     g: np.ndarray
     bt: np.ndarray
@@ -29,54 +32,59 @@ class Tiling(NamedTuple):
         return self.a.shape[1]
 
 
-def _toom_cook(points: list[int], scale: list[int]) -> Tiling:
-    """Evaluates both factors at the points and at infinity, and interpolates. `scale` makes B's entries integers."""
+def _toom_cook(points: list[float]) -> Tiling:
+    """Evaluates both factors at the points and at infinity, and interpolates."""
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
-    column, size = np.array(scale)[:, None], len(scale)
-    return Tiling(powers(size - 2), powers(3) / column, np.round(np.linalg.inv(powers(size)).T * column))
+    # Each row of B^T is scaled to end in 1, so that float32 holds all its entries exactly.
+    size = len(points) + 1
+    bt = np.linalg.inv(powers(size)).T.round(12)
+    scale = np.array([row[np.flatnonzero(row)[-1]] for row in bt])[:, None]
+    return Tiling(powers(size - 2), powers(3) * scale, (bt / scale).round(9))
 
 
-# A quarter of the direct form's multiplications, with an error of about 5e-5 of the output's deviation.
-FAST = _toom_cook([0, 1, -1, 2, -2], [4, 6, 6, 24, 24, 1])
+# A quarter of the direct form's multiplications. These points round half as much as the usual 0, ±1 and ±2.
+FAST = _toom_cook([0, 0.625, -0.625, 1.5, -1.5])
 # Four ninths of them. Its transforms only add and halve, so it rounds about as much as the direct form.
-EXACT = _toom_cook([0, 1, -1], [1, 2, 2, 1])
+EXACT = _toom_cook([0, 1, -1])
 
 
-def convolve(images: jax.Array, kernel: jax.Array, padding: Padding, tiling: Tiling) -> jax.Array:
-    height, width = (side + sum(border) - 2 for side, border in zip(images.shape[1:3], padding, strict=True))
-    spectrum, size = _sandwich(tiling.g, kernel).reshape(-1, *kernel.shape[2:]), len(tiling.a)
+def convolve(images: jax.Array, kernel: jax.Array, window: Window, tiling: Tiling) -> jax.Array:
+    # The spectrum is made apart from the rest, so that an attack can take it out of its loop.
+    return _convolve(images, operand(_sandwich(tiling.g, kernel), window), window, tiling)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _convolve(images: jax.Array, spectrum: jax.Array, window: Window, tiling: Tiling) -> jax.Array:
+    height, width = (side + sum(border) - 2 for side, border in zip(images.shape[1:3], window.padding, strict=True))
+    size, grid = len(tiling.a), (-(-height // tiling.side), -(-width // tiling.side))
 
     def some(images: jax.Array) -> jax.Array:
-        products = jnp.einsum("ptc,pco->pto", _tiles(pad(images, padding), tiling.bt, tiling.side), spectrum)
-        products = products.reshape(size, size, len(images), -(-height // tiling.side), -(-width // tiling.side), -1)
-        rows = jnp.stack(_mix(tiling.a.T, list(products)), 3)
+        products = product(
+            "ptc,pco->pto", operand(_tiles(pad(images, window.padding), tiling.bt, tiling.side), window), spectrum
+        )
+        rows = jnp.stack(_mix(tiling.a.T, list(products.reshape(size, size, len(images), *grid, -1))), 3)
         out = jnp.stack(_mix(tiling.a.T, list(rows)), 4)
         return out.reshape(len(images), -1, tiling.side * out.shape[3], out.shape[-1])[:, :height, :width]
 
-    return by_chunks(some, _chunk(images, spectrum.shape, tiling), images)
+    # Each chunk reads the whole spectrum, so a wide layer needs more tiles to be worth that.
+    return by_chunks(some, max(_TILES, min(spectrum.shape[1:]) / 2) / math.prod(grid), images)
 
 
-def kernel_gradient(images: jax.Array, cotangent: jax.Array, padding: Padding) -> jax.Array:
-    """The gradient of `sum(cotangent * convolve(images, kernel, padding, FAST))`."""
-    shape = 36, images.shape[-1], cotangent.shape[-1]
+@functools.partial(jax.jit, static_argnums=2)
+def kernel_gradient(images: jax.Array, cotangent: jax.Array, window: Window) -> jax.Array:
+    """The gradient of `sum(cotangent * convolve(images, kernel, window, FAST))`."""
 
     def some(images: jax.Array, cotangent: jax.Array) -> jax.Array:
-        return jnp.einsum("ptc,pto->pco", _tiles(pad(images, padding), FAST.bt, 4), _tiles(cotangent, FAST.a, 4))
+        return jnp.einsum("ptc,pto->pco", _tiles(pad(images, window.padding), FAST.bt, 4), _tiles(cotangent, FAST.a, 4))
 
-    products = sum_of_chunks(some, _chunk(images, shape, FAST), images, cotangent)
-    return _sandwich(FAST.g.T, products.reshape(6, 6, *shape[1:]))
+    def from_spectrum(products: jax.Array) -> jax.Array:
+        return _sandwich(FAST.g.T, products).reshape(3, 3, *products.shape[1:])
 
-
-def pad(images: jax.Array, padding: Padding) -> jax.Array:
-    return jax.lax.pad(images, np.zeros((), images.dtype), [(*edges, 0) for edges in ((0, 0), *padding, (0, 0))])
-
-
-def _chunk(images: jax.Array, spectrum: tuple[int, ...], tiling: Tiling) -> int:
-    transformed = images.shape[1] * images.shape[2] * spectrum[0] * max(spectrum[1:]) // tiling.side**2
-    return chunk_size(transformed, math.prod(spectrum), len(images))
+    ideal = _TILES_SUMMED * 16 / math.prod(cotangent.shape[1:3])
+    return sum_of_chunks(some, ideal, images, cotangent, then=from_spectrum)
 
 
 def _tiles(images: jax.Array, matrix: np.ndarray, stride: int) -> jax.Array:
@@ -92,9 +100,9 @@ def _tiles(images: jax.Array, matrix: np.ndarray, stride: int) -> jax.Array:
 
 
 def _sandwich(matrix: np.ndarray, array: jax.Array) -> jax.Array:
-    """`matrix @ array @ matrix.T` on the first two axes."""
-    rows = jnp.stack(_mix(matrix, list(array)))
-    return jnp.stack(_mix(matrix, [rows[:, i] for i in range(rows.shape[1])]), 1)
+    """`matrix @ array @ matrix.T` for each pair of channels, which are the last two axes. The rest become one axis."""
+    both = np.kron(matrix, matrix).astype(array.dtype)
+    return jnp.matmul(both, array.reshape(both.shape[1], -1), precision="highest").reshape(-1, *array.shape[-2:])
 
 
 def _mix(matrix: np.ndarray, parts: Sequence[jax.Array]) -> list[jax.Array]:

@@ -1,0 +1,19 @@
+"""What the program that is being traced will run on."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+as_written = jax.make_user_context(False)  # if true, programs take an accelerator's plain form on a CPU too
+
+
+def is_cpu() -> bool:
+    return jax.default_backend() == "cpu" and not as_written.value
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Whether it has instructions for bfloat16 products. Elsewhere they would take twice the time of float32's."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text().split()

@@ -1,0 +1,62 @@
+"""Splits a batch of any size over a CPU's cores, inside `jit`. Arguments and results stay whole on every core."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from exgrad_jax.backend import cores, processor
+
+# The mesh whose devices share the batch that is being traced. It is None on one core, and inside one core's share.
+mesh = jax.make_user_context(None)
+
+
+def on_all_cores(update: Callable[..., Any]) -> Callable[..., Any]:
+    """For a user's own `jit`: after `use_all_cores`, the cores share the batch that `update` gets as `inputs`."""
+
+    @functools.wraps(update)
+    def shared(*arguments: Any, inputs: Any = None, **keywords: Any) -> Any:
+        is_wanted = cores.requested and processor.is_cpu() and jax.local_device_count() > 1
+        is_traced = isinstance(inputs, jax.core.Tracer) and inputs.ndim > 0
+        # A caller who has a mesh has chosen how to split the batch.
+        if not (is_wanted and is_traced and mesh.value is None and jax.typeof(inputs).sharding.mesh.empty):
+            return update(*arguments, inputs=inputs, **keywords)
+        with mesh(Mesh(np.array(jax.local_devices()), ("core",))):
+            return update(*arguments, inputs=over_cores(inputs), **keywords)
+
+    return shared
+
+
+def over_cores(batch: jax.Array) -> jax.Array:
+    """Lets each core work on its own images. XLA then adds up across the cores whatever sums over the batch."""
+    if mesh.value is None:
+        return batch
+    return lax.with_sharding_constraint(batch, NamedSharding(mesh.value, PartitionSpec(mesh.value.axis_names)))
+
+
+def on_each_core(function: Callable[..., jax.Array], *batches: jax.Array, summed: bool = False) -> jax.Array:
+    """`function(*batches)`, which treats their images one by one, or else sums over them, run on each core's share."""
+    if (shared_by := mesh.value) is None:
+        return function(*batches)
+    rows = PartitionSpec(shared_by.axis_names)
+
+    def of_share(*shares: jax.Array) -> jax.Array:
+        with mesh(None):
+            result = function(*shares)
+        return lax.psum(result, shared_by.axis_names) if summed else result
+
+    out: Any = PartitionSpec() if summed else rows
+    mapped = jax.shard_map(of_share, mesh=shared_by, in_specs=rows, out_specs=out, check_vma=False)
+    result = mapped(*(padded(batch, shared_by.size) for batch in batches))
+    return result if summed else result[: len(batches[0])]
+
+
+def padded(batch: jax.Array, multiple: int) -> jax.Array:
+    """With images of zeros at the end, which add nothing to a layer's gradient."""
+    missing = -len(batch) % multiple
+    return jnp.pad(batch, [(0, missing)] + [(0, 0)] * (batch.ndim - 1)) if missing else batch
