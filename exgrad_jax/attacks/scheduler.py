@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax import backend
 from exgrad_jax.attacks.base import Batch, EvaluationAttack, choose
 from exgrad_jax.attacks.classifier import CompiledModel, ModelOutput
 
@@ -156,7 +157,7 @@ class Scheduler:
         progress, losses = resume(self.attack, batch, self._states, rows, counts), self.attack.losses
         for loss in losses * (self.attack.check_every // len(losses)):
             output = self.model.evaluate(progress.state.point, batch.label, batch.target, loss)
-            progress = step(self.attack, batch, progress, output)
+            progress = _compiled_step()(self.attack, batch, progress, output)
         return rows, jax.block_until_ready(progress)
 
     def _pack(self, trials: list[Trial]) -> tuple[Batch, np.ndarray, np.ndarray]:
@@ -177,7 +178,6 @@ def resume(attack: EvaluationAttack, batch: Batch, states: Any, rows: jax.Array,
     return Progress(state, counts, Observations(batch.image, no_margin, never, never))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def step(attack: EvaluationAttack, batch: Batch, progress: Progress, output: ModelOutput) -> Progress:
     """Records the `output` of one pass through the model, and lets the attack propose its next point."""
     state, count, (point, margin, zero_gradient, non_finite_gradient) = progress
@@ -189,6 +189,12 @@ def step(attack: EvaluationAttack, batch: Batch, progress: Progress, output: Mod
         non_finite_gradient |= in_budget & ~output.gradient_was_finite
     seen = Observations(point, margin, zero_gradient, non_finite_gradient)
     return Progress(attack.update(batch, state, output, count), count + 1, seen)
+
+
+@functools.cache
+def _compiled_step() -> Callable[..., Progress]:
+    """Made on first use, since asking for the hardware starts JAX."""
+    return backend.lane_jit(step, static_argnums=0, donate_argnums=2)
 
 
 @jax.jit

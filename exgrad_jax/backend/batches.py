@@ -9,7 +9,7 @@ import jax
 
 from exgrad_jax.backend import processor
 from exgrad_jax.backend.chunks import by_chunks
-from exgrad_jax.backend.cores import usable_cores
+from exgrad_jax.backend.cores import COMPILER_OPTIONS, usable_cores
 from exgrad_jax.backend.independence import floats_per_image
 
 _CACHED_FLOATS = 2**17  # in a chunk's largest activation
@@ -31,6 +31,12 @@ def attack_batches(batch_size: int | None, count: int, image_shape: tuple[int, .
     total = min(int(batch_size or lanes * ideal), count)
     lanes = min(lanes, max(total // ideal, 1))
     return lanes, total // lanes
+
+
+def lane_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` for a lane's programs. A lane has a core to itself, so threads within its loops would only contend."""
+    on_cpu = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(function, compiler_options=on_cpu if processor.is_cpu() else None, **options)
 
 
 def attack_by_chunks(
