@@ -22,7 +22,7 @@ _MOST_TAPS = 49  # positions in a kernel or window; the program grows with their
 
 
 def with_fast_convolutions(function: Callable[..., T], exact: bool = False) -> Callable[..., T]:
-    """The same function, to about 1e-5 of each convolution's output, with reverse-mode derivatives only.
+    """The same function, to about 1e-6 of each convolution's output, with reverse-mode derivatives only.
 
     Convolutions at the highest precision stay as they are. So do dilated ones, grouped ones that are not depthwise, and
     those inside loops. With `exact`, those at the highest precision are replaced too, by forms that round no worse.
