@@ -1,21 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The CUDA build of JAX is several gigabytes, so only a machine with an NVIDIA GPU gets it.
-EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda12)
+# The CUDA build of JAX is several gigabytes, so only a machine with an NVIDIA GPU gets it. CUDA 13 needs a driver of
+# version 580 and a GPU of compute capability 7.5.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? ",cuda13" : ",cuda12") }')
+EXTRAS ?= dev$(CUDA)
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+CORE := tests/backend tests/method tests/models tests/attacks tests/training/test_step.py tests/training/test_stored_runs.py
 
-.PHONY: run test test-peers lint install
+.PHONY: run test test-slow test-core test-peers check-device lint install peers
 
 run: install
 	$(BIN)/exgrad train --epochs=6 --out=runs/digits
 	$(BIN)/exgrad evaluate runs/digits --test-size=20
 
 test: install
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+# Whole runs that are killed, resumed and spread over processes, and the tutorial.
+test-slow: install
+	$(PYTEST) -m slow
+
+# The tests that depend most on the version of JAX.
+test-core: install
+	$(PYTEST) $(CORE)
 
 # The comparisons with PyTorch and pyautoattack.
-test-peers: $(VENV)/.peers
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=2 --dist=loadfile tests/peers
+test-peers: peers
+	$(PYTEST) tests/peers
+
+check-device: install
+	$(BIN)/python -m tests.device.report
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,11 +41,14 @@ lint: install
 
 install: $(VENV)/.installed
 
+peers: $(VENV)/peers/.installed
+
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
-$(VENV)/.peers: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[peers]"
+# PyTorch's cuDNN would overwrite JAX's if they shared a folder.
+$(VENV)/peers/.installed: experiments/benchmarking/requirements.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --requirement $<
 	touch $@

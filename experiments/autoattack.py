@@ -1,27 +1,27 @@
 """Our AutoAttack beside pyautoattack, on one run's model, images and hardware: python -m experiments.autoattack RUN
 
-It needs the `peers` extra. Our times include compilation.
+It needs `make peers`. Our times include compilation.
 """
 
 import dataclasses
-import runpy
+import functools
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import numpy as np
-import pyautoattack
-import torch
 import tyro
 
 from exgrad_jax import autoattack, load_model, use_all_cores
 from exgrad_jax.attacks.catalog import AUTOATTACK
 from exgrad_jax.attacks.threat import default_epsilon
+from exgrad_jax.backend import shares
 from exgrad_jax.commands import export, shell
 from exgrad_jax.evaluation.images import open_test_set
 from exgrad_jax.runs.folder import Run
-from experiments.benchmarking import timing
+from experiments.benchmarking import pytorch, timing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,34 +37,22 @@ class Flags:
     """pyautoattack's own default."""
 
 
-def exported(run: Run) -> torch.nn.Module:
-    with tempfile.TemporaryDirectory() as folder:
-        export.main([str(run.path), f"--out={folder}"])
-        return runpy.run_path(f"{folder}/model.py")["load"]()
-
-
-def peer_verdicts(
-    model: torch.nn.Module, images: Any, labels: Any, epsilon: float, norm: str, attacks: Any, batch_size: int = 250
-) -> np.ndarray:
-    """Which NHWC images pyautoattack finds robust."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    # Channels last and no gradients for the weights: the peer at its best.
-    model = model.to(device).to(memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload]
-    peer = pyautoattack.AutoAttack(model, norm=norm.capitalize(), eps=epsilon, seed=0, device=device)
-    peer.attacks_to_run = list(attacks)
-    x, y = torch.tensor(images).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels).long()
-    return peer.run_standard_evaluation(x, y, batch_size=batch_size)[1].cpu().numpy() == labels
-
-
 @shell.plain_errors()
 def main() -> None:
     flags = shell.parse(Flags, None, None)
     use_all_cores()
+    shares.allow_company()
+    with tempfile.TemporaryDirectory() as folder, pytorch.process("peer_attacks") as peer:
+        export.main([flags.run, f"--out={folder}"])
+        print(f"{timing.hardware()}, torch {peer('version')}; {flags.test_size} images")
+        compare(flags, functools.partial(peer, "verdicts", folder))
+
+
+def compare(flags: Flags, peer_verdicts: Callable[..., np.ndarray]) -> None:
     run = Run(flags.run)
     test = open_test_set(run.record())
     sample = test.sample(flags.test_size)
-    images, labels, ours, theirs = test[sample], test.split.labels[sample], load_model(run), exported(run)
-    print(f"{timing.hardware()}, torch {torch.__version__}; {len(sample)} images")
+    images, labels, ours = test[sample], test.split.labels[sample], load_model(run)
     for norm in flags.norms:
         alone: list[Any] = []
         for name in flags.attacks:
@@ -73,7 +61,7 @@ def main() -> None:
             start = time.perf_counter()
             robust = autoattack(ours, images, labels, epsilon=epsilon, norm=norm, attacks=attacks).robust
             middle = time.perf_counter()
-            peer = peer_verdicts(theirs, images, labels, epsilon, norm, attacks, flags.peer_batch_size)
+            peer = peer_verdicts(images, labels, epsilon, norm, attacks, flags.peer_batch_size)
             own_seconds, peer_seconds = middle - start, time.perf_counter() - middle
             print(
                 f"{norm:5}{name:8} ours {robust.mean():.1%} in {own_seconds:.0f} s, pyautoattack {peer.mean():.1%} in "

@@ -1,8 +1,9 @@
 """Compiles the paper's step for an H100, without one, and reads the program: python -m experiments.h100
 
-It needs jax[cuda12]. Nothing is run or autotuned, so cuDNN's workspaces are not counted.
+It needs jax[cuda13]. Nothing is run or autotuned, so cuDNN's workspaces are not counted.
 """
 
+import collections
 import math
 import os
 import re
@@ -10,7 +11,10 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from exgrad_jax.models.network import make_network
 from exgrad_jax.runs.config import Config
@@ -31,49 +35,53 @@ gpu_device_info {
 """
 
 
-def traffic(program: str, name: str = "ENTRY") -> tuple[int, int]:
-    """The kernels that a computation launches, and the bytes that they read and write; loops count in full."""
+def traffic(program: str, name: str = "ENTRY") -> collections.Counter[str]:
+    """A computation's kernels, the bytes that they read and write, and its all-reduces; loops count in full."""
     body = re.findall(rf"^{re.escape(name)} .*\{{\n((?:  .*\n)+)", program, re.MULTILINE)[0]
-    sizes, kernels, moved = {}, 0, 0
+    sizes, counts = {}, collections.Counter[str]()
     for result, shapes, kind, operands, rest in re.findall(r"(%\S+) = (.*?) ([\w-]+)\((.*?)\)(.*)", body):
         arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", shapes)
         sizes[result] = sum(
             int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays
         )
         if kind in ("fusion", "custom-call", "copy"):
-            kernels += 1
-            moved += sizes[result] + sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
-        elif kind == "while":
-            times = int(re.findall(r'"n":"(\d+)"', rest)[0])
-            inner = traffic(program, re.findall(r"body=(%[\w.-]+)", rest)[0])
-            kernels, moved = kernels + times * inner[0], moved + times * inner[1]
-    return kernels, moved
+            moved = sizes[result] + sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
+            counts.update(kernels=1, bytes=moved)
+        elif kind in ("all-reduce", "all-reduce-start"):
+            counts["all-reduces"] += 1
+        elif kind in ("while", "async-start"):
+            times = int(re.findall(r'"n":"(\d+)"', rest)[0]) if kind == "while" else 1
+            inner = traffic(program, re.findall(r"(?:body|calls)=(%[\w.-]+)", rest)[0])
+            counts.update({what: times * count for what, count in inner.items()})
+    return counts
 
 
-def measure(config: Config, device: jax.Device) -> list[str]:
+def measure(config: Config, devices: list[jax.Device]) -> list[str]:
     network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
     trainer = TrainStep(assemble(config), network, 100, ("crop", "flip"))
     state = jax.eval_shape(lambda: trainer.init(network.init()))
     batch = jax.ShapeDtypeStruct((128, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((128,), jnp.int32)
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    step = jax.jit(trainer.step, in_shardings=sharding, donate_argnums=0)
+    copied, split = (NamedSharding(Mesh(np.array(devices), "batch"), spec) for spec in (P(), P("batch")))
+    step = jax.jit(trainer.step, in_shardings=(copied, split, split), out_shardings=copied, donate_argnums=0)
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
         compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})  # type: ignore[dict-item]
-    memory, (kernels, moved) = compiled.memory_analysis(), traffic(compiled.as_text() or "")
+    memory, counts = compiled.memory_analysis(), traffic(compiled.as_text() or "")
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # type: ignore[union-attr]
-    return [config.precision, f"{peak >> 20:,}", f"{kernels:,}", f"{moved / 2**30:.1f}"]
+    figures = f"{peak >> 20:,}", f"{counts['kernels']:,}", f"{counts['bytes'] / 2**30:.1f}", str(counts["all-reduces"])
+    return [config.precision, str(len(devices)), *figures]
 
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     jax.config.update("jax_platforms", "cpu")
     try:
-        (device,) = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices
+        devices = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x4").devices
     except NotImplementedError:
-        raise SystemExit('error: this needs XLA\'s GPU compiler. Run: pip install "jax[cuda12]"') from None
-    print(*timing.table(["precision"], ["peak MiB", "kernels a step", "GiB moved a step"]), sep="\n")
-    for config in (Config(precision="bfloat16"), Config(precision="mixed")):
-        print(timing.row(measure(config, device)), flush=True)
+        raise SystemExit('error: this needs XLA\'s GPU compiler. Run: pip install "jax[cuda13]"') from None
+    figures = ["peak MiB", "kernels a step", "GiB moved a step", "all-reduces a step"]
+    print(*timing.table(["precision", "GPUs"], figures), sep="\n")
+    for config, count in ((Config(precision="bfloat16"), 1), *((Config(precision="mixed"), n) for n in (1, 4))):
+        print(timing.row(measure(config, devices[:count])), flush=True)
 
 
 if __name__ == "__main__":

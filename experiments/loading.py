@@ -3,7 +3,7 @@
     python -m experiments.loading [--files=1024 --batches=16 --repeats=5 --workers=1]
 
 Both sides decode with Pillow, take a random resized crop to 224 pixels and make uint8 batches of 64. Every
-measurement has a new process, and the two sides take turns. It takes two minutes and needs the `peers` extra.
+measurement has a new process, and the two sides take turns. It takes two minutes and needs `make peers`.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from PIL import Image
 
 from exgrad_jax.data.sources import load_dataset
 from exgrad_jax.data.stream import stream_batches
+from experiments.benchmarking.pytorch import find as find_pytorch
 
 SIDE, BATCH, CLASSES = 224, 64, 8
 SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))  # ImageNet's usual sizes, at about its 110 kB a file.
@@ -100,6 +101,7 @@ def ours(folder: Path, workers: int) -> contextlib.AbstractContextManager[Iterat
 
 @contextlib.contextmanager
 def pytorch(folder: Path, workers: int) -> Iterator[Iterator[Any]]:
+    find_pytorch()
     from torch.utils.data import DataLoader, RandomSampler
 
     files: Any = PillowFolder(folder)

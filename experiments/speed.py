@@ -3,8 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
-import importlib
-import importlib.util
+import itertools
 import math
 import multiprocessing
 import os
@@ -12,19 +11,20 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 
-from exgrad_jax.backend import allocator
+from exgrad_jax.backend import shares
 from exgrad_jax.backend.devices import Devices, memory_advice
 from exgrad_jax.commands import shell
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.runs.config import Config, flag
-from experiments.benchmarking import one_core, steps, timing
+from experiments.benchmarking import one_core, pytorch, steps, timing
 from experiments.benchmarking.layers import NETWORKS
 
 Precision = Literal["bfloat16", "mixed", "float32"]
@@ -65,14 +65,12 @@ class Flags:
 
 
 class Race:
-    def __init__(self, flags: Flags, folder: Path, worker: Executor, one_core: Executor) -> None:
-        self.flags, self._worker, self._one_core = flags, worker, one_core
+    def __init__(self, flags: Flags, folder: Path, peer: Callable[..., Any], one_core: Executor) -> None:
+        self.flags, self._ask, self._one_core = flags, peer, one_core
         self._shape = flags.batch_size, flags.image_size, flags.image_size, 3
         self.device = jax.default_backend().replace("gpu", "cuda")
         usual = {"cpu": ("plain", "eager", "compiled"), "cuda": ("plain", "compiled")}.get(self.device, ())
         self.peers = usual if flags.peers is None else flags.peers
-        if self.peers and not importlib.util.find_spec("torch"):
-            raise ValueError("PyTorch is not installed. Run pip install torch, or give --peers with no value.")
         self._source: Any = flags.model, flags.image_size, flags.classes
         if flags.model not in NETWORKS:
             _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
@@ -130,36 +128,25 @@ class Race:
         return rows
 
     def _prepare(self, configs: dict[str, Config], peers: list[str]) -> tuple[dict[str, steps.BareStep], dict]:
-        """Our steps, and everyone's peak memory. All compile at once, but on a CPU the peer is tuned by timing it."""
-
-        def theirs() -> dict:
-            keys = ((method, peer) for method in configs for peer in peers)
-            about = self._source, self._shape, self.device
-            return {key: self._ask("prepare", key, configs[key[0]], key[1], *about) for key in keys}
-
-        with concurrent.futures.ThreadPoolExecutor(1 if self.device == "cpu" else len(configs) + 1) as threads:
-            peaks = threads.submit(theirs)
+        """Our steps, and everyone's peak memory. The two sides take turns, since each tunes itself by timing."""
+        about, keys = (self._source, self._shape, self.device), itertools.product(configs, peers)
+        peaks = {key: self._ask("prepare", key, configs[key[0]], key[1], *about) for key in keys}
+        # XLA tunes one program at a time on a GPU, however many it is compiling.
+        with concurrent.futures.ThreadPoolExecutor(1 if self.device == "cpu" else len(configs)) as threads:
             build = functools.partial(steps.BareStep, classes=self.flags.classes, side=self.flags.image_size)
             ours = dict(zip(configs, threads.map(build, configs.values()), strict=True))
         for method in configs if self.flags.one_core else ():
             _result(self._one_core, one_core.prepare, method, configs[method], self.flags.classes, self._shape[1])
-        return ours, peaks.result() | {(method, OURS): step.peak_bytes for method, step in ours.items()}
+        return ours, peaks | {(method, OURS): step.peak_bytes for method, step in ours.items()}
 
     def _config(self, method: str, precision: Precision) -> Config:
         name, adjoint, _ = method.partition("-adjoint")
         settings: Any = {"method": name, "response": "adjoint" if adjoint else None, "precision": precision}
         return Config(model=self.flags.model, batch_size=self.flags.batch_size, **settings)
 
-    def _ask(self, *call: Any) -> Any:
-        return _result(self._worker, _in_peer, *call)
-
 
 def _result(process: Executor, *call: Any) -> Any:
     return process.submit(*call).result()
-
-
-def _in_peer(name: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module("experiments.benchmarking.peer_process"), name)(*arguments)
 
 
 def _ratio(above: list[float] | None, below: list[float] | None) -> str:
@@ -174,17 +161,17 @@ def main(arguments: list[str] | None = None) -> None:
             raise ValueError(f"{flag(name)}={getattr(flags, name)} must be {least} or more.")
     if not flags.methods or not is_built_in(flags.model):
         raise ValueError("--methods must name one or more, and --model one of those in --help, which PyTorch has too.")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peer needs the GPU's memory too
+    shares.allow_company()  # the peer needs the GPU's memory too
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its profiler reports every start
     shell.set_up_process()
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
-        concurrent.futures.ProcessPoolExecutor(1, spawn, allocator.tune) as worker,
+        pytorch.process("peer_process") as peer,
         concurrent.futures.ProcessPoolExecutor(1, spawn, one_core.start) as pinned,
         memory_advice("Try a smaller --batch-size."),
     ):
-        race = Race(flags, Path(folder), worker, pinned)
+        race = Race(flags, Path(folder), peer, pinned)
         limit, longest = 60 * (flags.minutes or (math.inf if race.device == "cpu" else 8)), 0.0
         write = timing.writer(flags.out, *race.heading())
         for precision in race.precisions:

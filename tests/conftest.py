@@ -3,14 +3,27 @@ import tempfile
 
 import pytest
 
-# Before JAX loads. The tests of several devices run in subprocesses.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
-# Tests compile the same small programs again and again, in this process and its children.
 _cache = tempfile.TemporaryDirectory()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-# Compiling takes most of the tests' time. Those of numerical detail ask for `optimised`, to run what users run.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on an NVIDIA GPU, in true float32")
+
+
+def pytest_configure(config):
+    """This comes before JAX loads."""
+    # The tests of several devices run in subprocesses.
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
+    if config.getoption("gpu"):
+        # The tests expect float32's rounding, and results that repeat. `make check-device` covers the defaults.
+        flags = "--xla_gpu_deterministic_ops --xla_gpu_enable_triton_gemm=false"
+        os.environ.update(JAX_PLATFORMS="cuda,cpu", NVIDIA_TF32_OVERRIDE="0", XLA_FLAGS=flags)
+        os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DISABLE_MOST_OPTIMIZATIONS="0")
+    # Tests compile the same small programs again and again, in this process and its children.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    # Compiling takes most of the tests' time. Those of numerical detail ask for `optimised`, to run what users run.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def start(*arguments, devices=1, **options):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+def start(*arguments, devices=1, environment=None, **options):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    own = {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    environment = os.environ | own | (environment or {})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options

@@ -35,6 +35,7 @@ def run_commands(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_table_and_a_plot(run_commands):
     exec(*examples("docs/tutorial.md"), {})
     Path("settings.toml").write_text(*examples("docs/tutorial.md", "toml"))

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from exgrad_jax.backend import allocator
+from exgrad_jax.backend import allocator, shares
 
 _MOST_DEVICES = 32  # Each holds a copy of the weights. Further cores still serve as threads.
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -28,11 +28,12 @@ def use_all_cores() -> None:
 
     It gives JAX one CPU device for each usable core, unless you have set their number, and it tunes XLA's schedule and
     glibc's allocator. `train`, `evaluate` and a jitted `exgrad_transform` then split each batch over those devices.
+    Where JAX has a GPU or a TPU, it does nothing.
     """
     import jax
 
     global requested
-    if requested:
+    if requested or shares.usable_gpus() or shares.has_tpu_support():
         return
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.jax_num_cpu_devices < 0 and "xla_force_host_platform_device_count" not in flags:  # type: ignore

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import json
-import os
-import shutil
-import subprocess
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -20,6 +18,8 @@ from exgrad_jax.backend import cores, processor, sharding
 
 T = TypeVar("T")
 Tree = Any
+
+_OUT_OF_MEMORY = "Ran out of memory|RESOURCE_EXHAUSTED: (Out of memory|Error allocating device|Error loading program)"
 
 
 class Devices:
@@ -104,6 +104,14 @@ class Devices:
         value = self.on_primary(act)
         return self.broadcast(arrays), value
 
+    def from_each(self, value: T) -> list[T]:
+        """Every host's JSON value."""
+        if self.hosts == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        padded = np.frombuffer(text.ljust(int(self.largest(np.int32(len(text))))), np.uint8)
+        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
     def on_primary(self, act: Callable[[], T]) -> T:
         """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""
         if self.hosts == 1:
@@ -112,44 +120,12 @@ class Devices:
         if self.is_primary:
             try:
                 outcome["value"] = act()
-            except (ValueError, OSError) as error:
+            except (ValueError, OSError) as error:  # any other error reaches the hosts through `hosts.joined`
                 outcome["error"] = str(error)
-        text = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-        outcome = json.loads(self.broadcast(np.resize(text, int(self.broadcast(np.int32(len(text)))))).tobytes())
+        outcome = self.from_each(outcome)[0]
         if "error" in outcome:
             raise ValueError(outcome["error"])
         return outcome["value"]
-
-
-def join_hosts(distributed: str | None) -> None:
-    """Connects this process to the others of its job. It must come before any computation."""
-    # Never for a lone SLURM task, which JAX would cut down to one of its GPUs.
-    under_srun = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
-    if jax.distributed.is_initialized() or not (distributed or under_srun):
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the trainer
-    if distributed in (None, "auto"):
-        jax.distributed.initialize(shutdown_timeout_seconds=60)
-        return
-    address, *numbers = str(distributed).split(",")
-    if ":" not in address or len(numbers) != 2 or not all(map(str.isdigit, numbers)):
-        raise ValueError(f"--distributed={distributed} must be auto or HOST:PORT,COUNT,INDEX, such as node1:8476,2,0.")
-    jax.distributed.initialize(
-        address,
-        num_processes=int(numbers[0]),
-        process_id=int(numbers[1]),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        shutdown_timeout_seconds=60,
-    )
-
-
-def idle_gpu() -> str | None:
-    """The name of an NVIDIA GPU that this machine has while JAX runs on the CPU."""
-    if jax.default_backend() != "cpu" or not shutil.which("nvidia-smi"):
-        return None
-    query = subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True)
-    return query.stdout.partition("\n")[0].strip() if query.returncode == 0 else None
 
 
 @contextlib.contextmanager
@@ -158,7 +134,7 @@ def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED: Out of memory" not in str(error) and "Ran out of memory" not in str(error):
+        if not re.search(_OUT_OF_MEMORY, str(error)):
             raise
         raise MemoryError(f"The device ran out of memory. {advice}") from error
 

@@ -36,6 +36,8 @@ class Flags:
     """Seeds the attacks."""
     save_adversarial: bool = False
     """Writes the adversarial images to an .npz in the run folder."""
+    distributed: str | None = None
+    """auto joins the hosts of a TPU pod or MPI job; HOST:PORT,COUNT,INDEX joins by hand. srun needs neither."""
 
 
 @shell.plain_errors()

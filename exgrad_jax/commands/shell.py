@@ -68,6 +68,8 @@ def set_up_process() -> None:
 
     from exgrad_jax.data.cache import cache_folder
 
+    # XLA's own cache of tuned GPU algorithms ignores --deterministic, and fails a compilation on a full disk.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

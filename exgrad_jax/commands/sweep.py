@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import tyro
 
+from exgrad_jax.backend import cores, shares
 from exgrad_jax.commands import grid, shell, train
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.files import local_folder
@@ -28,6 +29,8 @@ class Flags(train.Flags):
     """Shows each run's index, state and estimated cost, and trains nothing."""
     index: int | None = None
     """Does only this run, counted from 0, as in a cluster's job array."""
+    parallel: int | None = None
+    """How many runs go at once, each on its share of the GPUs or cores. By default one for each GPU."""
     out: tyro.conf.Suppress[Path] = Path("runs")
     file: tyro.conf.Suppress[dict[str, Any] | None] = None  # what --config holds
 
@@ -59,13 +62,22 @@ def sweep(configs: list[Config], flags: Flags, finish: Callable[[list[Run]], Non
     attacks = read_attacks(flags.attacks)
     if any(config.distributed for config in configs):
         raise ValueError("A sweep does each run on one host. Leave out --distributed, and give each host an --index.")
-    from exgrad_jax.commands import tasks
+    if flags.parallel is not None and flags.parallel < 1:
+        raise ValueError(f"--parallel={flags.parallel} must be 1 or more.")
+    from exgrad_jax.commands import parallel, tasks
 
-    planned = tasks.plan(configs, flags.out, attacks, flags.index)
+    runs = len(grid.distinct(configs)) if flags.index is None else 1
+    at_once = min(flags.parallel or max(len(shares.usable_gpus()), 1), runs)
+    parts = shares.divide(at_once, cores.usable_cores(), one_gpu_each=flags.parallel is None)
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments) if at_once == 1 else parallel.in_process(parts[0], function, *arguments)
+
+    planned = call(tasks.plan, configs, flags.out, attacks, flags.index)
     if flags.list:
-        tasks.show(planned)
+        call(tasks.show, planned, min(at_once, len(shares.usable_gpus()) or at_once))
         return
-    failures = tasks.complete(planned)
+    failures = tasks.complete(planned) if at_once == 1 else parallel.complete(planned, parts)
     if finish and flags.index is None and any(task.run.is_finished() for task in planned):
         finish([task.run for task in planned if task.run.exists()])
     if failures:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import traceback
 from pathlib import Path
 
 import jax
@@ -31,6 +32,15 @@ class Task:
     attacks: list[str]
     test_images: int
     forward_flops: int
+
+    def __str__(self) -> str:
+        return f"[{self.index}] {self.run.path}"
+
+    def has_work(self) -> bool:
+        return not self.is_done() or self.is_renamed()
+
+    def is_renamed(self) -> bool:
+        return self.run.exists() and self.run.config().name != self.record.config.name
 
     def is_done(self) -> bool:
         whole = (entry for entry in own_evaluations(self.run) if entry["images"] == self.test_images)
@@ -67,12 +77,13 @@ def plan(configs: list[Config], out: Path, attacks: list[str], only: int | None 
     return tasks
 
 
-def show(tasks: list[Task]) -> None:
+def show(tasks: list[Task], at_once: int = 1) -> None:
+    """The time of a run is that on one device: more of them speed a small network up by little."""
     say, left = Console().say, 0.0
     say(f"{'index':>5}  {'state':13}  {'TFLOP':>11}  {'time':>9}  folder")
     for task in tasks:
-        seconds = rough_seconds(flops := task.flops()) / jax.device_count()
-        left += seconds * (1 - len(task.run.metrics()) / task.config.epochs)
+        seconds = rough_seconds(flops := task.flops())
+        left += seconds * (1 - len(task.run.metrics()) / task.config.epochs) / at_once
         say(f"{task.index:5}  {task.state():13}  {flops / 1e12:11,.2f}  {duration(seconds):>9}  {task.run.path}")
     say(f"Roughly {duration(left)} of training is left on this machine. Compiling and the final attacks come on top.")
 
@@ -81,27 +92,29 @@ def complete(tasks: list[Task]) -> list[str]:
     """Goes on past a run that fails, and returns a line for each of those. A signal stops them all."""
     console, failures = Console(), []
     for task in tasks:
-        try:
-            console.say(f"[{task.index}] {task.run.path}: {task.state()}")
-            _complete(task)
-        except (FloatingPointError, MemoryError, ValueError, OSError) as error:
-            failures.append(f"[{task.index}] {task.run.path}: {error}")
+        console.say(f"{task}: {task.state()}")
+        if cause := task.has_work() and attempt(task):
+            failures.append(f"{task}: {cause}")
             console.warn(failures[-1])
     return failures
 
 
-def _complete(task: Task) -> None:
-    is_renamed = task.run.exists() and task.run.config().name != task.record.config.name
-    if task.is_done() and not is_renamed:
-        return
+def attempt(task: Task) -> str | None:
+    """Does what a run lacks, and says why if that fails."""
     try:
-        if is_renamed or not task.run.is_finished():
+        if task.is_renamed() or not task.run.is_finished():
             train.complete(prepare(task.config))
         if not task.is_done():
             model = None if is_built_in(task.record.model) else task.record.model
             evaluate(task.run, attacks=task.attacks, test_size=task.test_images, data=task.config.data, model=model)
+    except (FloatingPointError, MemoryError, ValueError, OSError) as error:
+        return str(error) or type(error).__name__
+    except Exception as error:  # most likely from the user's own code, so it is shown where
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
     finally:
         _release()
+    return None
 
 
 def _release() -> None:

@@ -7,13 +7,15 @@ from typing import Any, Literal
 
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.backend.devices import Devices, memory_advice
+from exgrad_jax.backend.hosts import joined
 from exgrad_jax.console import Console, threat_text
 from exgrad_jax.evaluation.evaluator import Evaluator
 from exgrad_jax.evaluation.images import open_test_set
 from exgrad_jax.evaluation.scoring import Scorer
-from exgrad_jax.evaluation.trained import open_trained
+from exgrad_jax.evaluation.trained import open_trained, shared_record
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.metrics import SELECTION
+from exgrad_jax.runs.record import RunRecord
 from exgrad_jax.runs.results import HEADLINE, TITLES, Evaluation, read_attacks
 
 _MOST_CLASSES_SHOWN = 20
@@ -33,30 +35,28 @@ def evaluate(
     batch_size: int | None = None,
     seed: int = 0,
     save_adversarial: bool = False,
+    distributed: str | None = None,
 ) -> Evaluation:
     """Measures a run's test accuracy, adds it to results.json and returns that entry. See `exgrad evaluate --help`."""
-    run, devices, console = Run(run_dir), Devices(), Console()
-    record, attacks = run.record(), read_attacks(attacks)
-    config = record.config
+    run, attacks = Run(run_dir), read_attacks(attacks)
     if (batch_size is not None and batch_size < 1) or not 0 <= seed < 2**32:
         raise ValueError("--batch-size must be 1 or more, and --seed from 0 to 2**32 - 1.")
-    if devices.hosts > 1:
-        raise ValueError("An evaluation uses the devices of one host. Start it as a single process.")
-    norm = norm or config.norm
-    # The run's radius means nothing in another norm, where the usual one is taken.
-    epsilon = config.epsilon if epsilon is None and norm == config.norm else epsilon
-    pgd = PGD(None if epsilon is None else float(epsilon), steps=config.eval_attack_steps, norm=norm)
-    pgd.threat.check_shape(record.dataset.image_shape)
-
-    with run.locked(), memory_advice("Use a smaller --batch-size."):
-        trained, test = open_trained(run, checkpoint, model), open_test_set(record, data, bit_depth)
-        is_own_data, is_best = test.fingerprint == record.dataset.fingerprint["test"], False
+    with joined(distributed), memory_advice("Use a smaller --batch-size."), contextlib.ExitStack() as held:
+        devices = Devices()
+        record, console = shared_record(run, devices), Console(quiet=not devices.is_primary)
+        config, pgd = record.config, _pgd(record, norm, epsilon)
+        devices.on_primary(lambda: held.enter_context(run.locked()))
+        trained, test = open_trained(run, checkpoint, model, hosts=devices), open_test_set(record, data, bit_depth)
+        is_own_data = test.fingerprint == record.dataset.fingerprint["test"]
         count = len(test.sample(config.test_size if test_size is None and is_own_data else test_size))
-        with contextlib.suppress(OSError):  # the last checkpoint can be evaluated without a best one
-            is_best = trained.checkpoint == run.checkpoint_name("best")
+        asked = repr([test.fingerprint, count, attacks, pgd, checkpoint, batch_size, seed, save_adversarial])
+        if devices.on_primary(lambda: asked) != asked:
+            raise ValueError("The first host was given other flags or other test images than this one.")
+
+        is_best = devices.on_primary(lambda: _is_best(run, trained.checkpoint))
         chosen = f", chosen by {SELECTION[config.select]}" if is_best else ""
         console.say(f"{run.path}: checkpoint {trained.checkpoint}{chosen}; {count:,} test images on {devices}")
-        if not run.is_finished():
+        if not devices.on_primary(run.is_finished):
             console.warn("This run has not finished training.")
         if not is_own_data:
             console.warn("These are not the run's own test images, so its headline figures stay as they are.")
@@ -64,15 +64,32 @@ def evaluate(
         scorer = Scorer(trained.network, pgd, devices, min(batch_size or config.batch_size, count), seed)
         evaluator = Evaluator(run, record, trained, test, count, scorer, console, batch_size)
         entry = evaluator.measure(attacks, count)
-        is_own = is_best and is_own_data and (norm, pgd.threat.epsilon, seed) == (config.norm, config.epsilon, 0)
-        evaluator.publish([entry], **evaluator.setting | {"chosen_by": config.select} if is_own else {})
+        is_own = is_best and is_own_data and (pgd.norm, pgd.threat.epsilon, seed) == (config.norm, config.epsilon, 0)
+        headline = evaluator.setting | {"chosen_by": config.select} if is_own else {}
+        devices.on_primary(lambda: evaluator.publish([entry], **headline))
         show_evaluations(console, [entry], by_class=True)
         if save_adversarial:
             console.say(f"The adversarial images are in {evaluator.save_adversarial(attacks, count)}")
         console.say(
             f"The results are in {run.path / 'results.json'}, and each image's verdict in {evaluator.store.path}"
         )
-    return entry
+        return devices.on_primary(lambda: entry)
+
+
+def _pgd(record: RunRecord, norm: str | None, epsilon: float | None) -> PGD:
+    config = record.config
+    norm = norm or config.norm
+    # The run's radius means nothing in another norm, where the usual one is taken.
+    epsilon = config.epsilon if epsilon is None and norm == config.norm else epsilon
+    pgd = PGD(None if epsilon is None else float(epsilon), steps=config.eval_attack_steps, norm=norm)
+    pgd.threat.check_shape(record.dataset.image_shape)
+    return pgd
+
+
+def _is_best(run: Run, checkpoint: str) -> bool:
+    with contextlib.suppress(OSError):  # the last checkpoint can be evaluated without a best one
+        return checkpoint == run.checkpoint_name("best")
+    return False
 
 
 def show_evaluations(console: Console, entries: list[Evaluation], by_class: bool = False) -> None:

@@ -95,9 +95,11 @@ class Evaluator:
 
     def save_adversarial(self, attacks: Sequence[str], count: int) -> Path:
         path = self.store.path.with_stem(f"{self.store.path.stem}-adversarial-{count}")
-        with tempfile.TemporaryFile(dir=path.parent) as scratch:  # the images may not fit in memory
+        # The images may not fit in memory. Every host makes them, since PGD's batches span the hosts.
+        with tempfile.TemporaryFile(dir=path.parent if self._devices.is_primary else None) as scratch:
             images = np.memmap(scratch, np.float32, "w+", shape=(count, *self._test.shape[1:]))
-            files.write_arrays(path, self._adversarial(attacks, self._test.sample(count), images))
+            arrays = self._adversarial(attacks, self._test.sample(count), images)
+            self._devices.on_primary(lambda: files.write_arrays(path, arrays))
         return path
 
     def save_examples(self) -> None:
@@ -184,6 +186,8 @@ class Evaluator:
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     self._save()
                     saved = time.monotonic()
+            for attacker_warnings in devices.from_each([w for own in self._attackers.values() for w in own.warnings]):
+                self.store.add_warnings(attacker_warnings)
             columns, number = devices.largest((self.store.columns, np.int32(interrupts.signal)))
             self.store.table.update(columns)
             self._save()

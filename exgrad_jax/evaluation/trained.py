@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.backend import programs
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.runs.checkpoints import Checkpoint, digest, named
@@ -64,18 +65,28 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
     return checked
 
 
-def open_trained(run: Run, which: str = "best", model: Any = None, compared: Iterable[str] = _ADVICE) -> Trained:
-    """Refuses a `model` that does not compute, with the checkpoint's weights, what the run's own did."""
-    record = run.record()
+def open_trained(
+    run: Run, which: str = "best", model: Any = None, compared: Iterable[str] = _ADVICE, hosts: Devices | None = None
+) -> Trained:
+    """Refuses a `model` that does not compute, with the checkpoint's weights, what the run's own did.
+
+    With `hosts`, the first of them reads the folder for all.
+    """
+    record = shared_record(run, hosts) if hosts else run.record()
     if model is None and not is_built_in(record.model):
         hint = "module:factory" if record.model.startswith(FROM_PYTHON) else record.model
         raise ValueError(
             f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
-    network, checkpoint = network_for(record, model), run.checkpoint(which)
-    weights, shape = restore_weights(checkpoint, network), record.dataset.image_shape
-    expected = {name: Fingerprint(**parts) for name, parts in (checkpoint.fingerprints or {}).items()}
+    network, shape = network_for(record, model), record.dataset.image_shape
+
+    def load() -> tuple[Weights, tuple[str, dict[str, Any]]]:
+        checkpoint = run.checkpoint(which)
+        return restore_weights(checkpoint, network), (checkpoint.name, checkpoint.fingerprints or {})
+
+    weights, (checkpoint, stored) = hosts.from_primary(jax.eval_shape(network.init), load) if hosts else load()
+    expected = {name: Fingerprint(**parts) for name, parts in stored.items()}
     if model is not None and is_built_in(record.model):
         expected = fingerprints(network_for(record), weights, shape)
     found = fingerprints(network, weights, shape) if expected else {}
@@ -85,7 +96,11 @@ def open_trained(run: Run, which: str = "best", model: Any = None, compared: Ite
                 f"This is not the model that the run trained, {record.model}: with the weights of {run.path} it gives "
                 f"other {name}. {_ADVICE[name]}"
             )
-    return Trained(network, weights, checkpoint.name)
+    return Trained(network, weights, checkpoint)
+
+
+def shared_record(run: Run, hosts: Devices) -> RunRecord:
+    return RunRecord.from_json(hosts.on_primary(lambda: run.record().to_json()))
 
 
 def network_for(record: RunRecord, model: Any = None) -> Network:

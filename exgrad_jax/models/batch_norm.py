@@ -33,9 +33,12 @@ class BatchNorm(nn.Module):
         if not train:
             factor, offset = self.affine()
             return (x * factor + offset).astype(x.dtype)
-        fixed = widen(jax.lax.stop_gradient(x))
-        mean = jnp.mean(fixed, _AXES)
-        variance = jnp.mean(jnp.square(fixed - mean), _AXES)
+        # Both moments come from one sweep, and so from one exchange between devices. They are taken about the running
+        # mean, which keeps their difference from cancelling.
+        shifted = jax.lax.stop_gradient(widen(x) - self.mean.value)
+        shift = jnp.mean(shifted, _AXES)
+        mean = jax.lax.stop_gradient(self.mean.value) + shift
+        variance = jnp.maximum(jnp.mean(jnp.square(shifted), _AXES) - jnp.square(shift), 0)
         for running, new in ((self.mean, mean), (self.var, variance)):
             running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * new
         return _normalise(widen(x), mean, jax.lax.rsqrt(variance + _EPSILON), self.scale, self.bias).astype(x.dtype)

@@ -1,6 +1,7 @@
 """A run folder, which describes itself."""
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.metrics import EpochMetrics
 from exgrad_jax.runs.record import FORMAT_VERSION, RunRecord
 
+_LEASE_SECONDS = 60
 _RESTORE = "Delete it and run the training command again, which writes it anew without repeating any training."
 
 
@@ -102,9 +104,8 @@ class Run:
             self.own_folder(name)
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            lock = _acquired(self.path)
         except filelock.Timeout:
             raise OSError(f"Another process is using {self.path}. Wait for it, or choose another --out.") from None
         try:
@@ -117,6 +118,19 @@ class Run:
             for folder in made if unused else []:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
+
+
+def _acquired(folder: Path) -> filelock.BaseFileLock:
+    lock: filelock.BaseFileLock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        # This file system has no locks. A marker that its holder keeps renewing expires if that job is killed.
+        lock = filelock.SoftFileLease(folder / ".lease", lease_duration=_LEASE_SECONDS)
+        lock.acquire(timeout=1.5 * _LEASE_SECONDS)
+    return lock
 
 
 def read_record(path: Path) -> RunRecord:

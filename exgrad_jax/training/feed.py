@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +64,9 @@ def _key(seed: int, purpose: int, number: int) -> jax.Array:
 @contextlib.contextmanager
 def _own(config: Config, split: Split, batch_size: int, first_step: int, devices: Devices) -> Iterator[Batches]:
     if split.pixels is not None:
-        yield _from_device(split, batch_size, config.seed, first_step, devices)
+        yield map(
+            devices.put_rows, _from_memory(split, batch_size, config.seed, first_step, devices.own_rows(batch_size))
+        )
         return
     with stream_batches(
         split,
@@ -77,21 +80,11 @@ def _own(config: Config, split: Split, batch_size: int, first_step: int, devices
         yield map(devices.put_rows, batches)
 
 
-def _from_device(split: Split, batch_size: int, seed: int, first_step: int, devices: Devices) -> Batches:
-    # As rows: an accelerator would pad an axis of three channels to many times its size.
-    rows, labels = devices.put_copies((split.store.reshape(len(split), -1), split.labels))  # type: ignore[union-attr]
+def _from_memory(split: Split, batch_size: int, seed: int, first_step: int, rows: slice) -> Iterator[Any]:
+    """The images stay on the host. A copy on each device would save no time, and could fill its memory."""
     steps = len(split) // batch_size
-
-    @functools.partial(jax.jit, out_shardings=devices.copied)
-    def shuffle(epoch: int) -> jax.Array:
-        return jax.random.permutation(_key(seed, 2, epoch), len(split))[: steps * batch_size].reshape(steps, batch_size)
-
-    @functools.partial(jax.jit, out_shardings=devices.split)
-    def take(rows: jax.Array, labels: jax.Array, order: jax.Array, step: int) -> Batch:
-        chosen = order[step]
-        return jnp.reshape(rows[chosen], (batch_size, *split.store.shape[1:])), labels[chosen]
-
+    shuffle = jax.jit(lambda epoch: jax.random.permutation(_key(seed, 2, epoch), len(split)))
     for epoch in itertools.count(first_step // steps):
-        order = shuffle(epoch)
-        for step in range(max(first_step - epoch * steps, 0), steps):
-            yield take(rows, labels, order, step)
+        order = np.asarray(shuffle(epoch))[: steps * batch_size].reshape(steps, batch_size)
+        for chosen in order[max(first_step - epoch * steps, 0) :, rows]:
+            yield split.images(chosen), split.labels[chosen]

@@ -5,7 +5,8 @@ import numpy as np
 
 from exgrad_jax.attacks.checks import model_doubts
 from exgrad_jax.backend import cores
-from exgrad_jax.backend.devices import idle_gpu, rough_seconds
+from exgrad_jax.backend.devices import rough_seconds
+from exgrad_jax.backend.shares import nvidia_gpus
 from exgrad_jax.console import Console, command, duration, threat_text
 from exgrad_jax.evaluation.images import as_floats, leak_warning
 from exgrad_jax.imports import is_built_in
@@ -79,10 +80,8 @@ def _about_model(setup: Setup) -> list[str]:
 def _about_speed(setup: Setup) -> list[str]:
     if not setup.devices.is_cpu:
         return []
-    gpu, record = idle_gpu(), setup.record
-    warnings = (
-        [f'This machine has an {gpu}, but JAX is not using it. Install: pip install "jax[cuda12]"'] if gpu else []
-    )
+    record, install = setup.record, 'pip install "jax[cuda13]", or "jax[cuda12]" for a driver before version 580'
+    warnings = [f"This machine has an {gpu}, but JAX is not using it. Run {install}." for gpu in nvidia_gpus()[:1]]
     if jax.local_device_count() == 1 < cores.usable_cores() and not cores.requested:
         warnings.append("To use every core at full rate, call exgrad_jax.use_all_cores() right after your imports.")
     flops = cost.forward_flops(setup.network, record.dataset.image_shape)

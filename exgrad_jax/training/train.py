@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.backend.devices import join_hosts, memory_advice
+from exgrad_jax.backend.devices import memory_advice
+from exgrad_jax.backend.hosts import joined
 from exgrad_jax.console import Console, command
 from exgrad_jax.evaluation.evaluate import show_evaluations
 from exgrad_jax.evaluation.evaluator import Evaluator
@@ -63,9 +64,9 @@ def train(
     """
     if on_epoch is not None and not callable(on_epoch):
         raise ValueError(f"on_epoch={on_epoch!r} must be a function of the epoch's metrics, such as print.")
-    join_hosts(config.distributed)
-    setup = prepare(config, model=model, data=data, method=method, optimizer=optimizer, attack=attack)
-    return complete(setup, on_epoch)
+    with joined(config.distributed):
+        setup = prepare(config, model=model, data=data, method=method, optimizer=optimizer, attack=attack)
+        return complete(setup, on_epoch)
 
 
 def complete(setup: Setup, on_epoch: OnEpoch | None = None) -> Run:

@@ -21,17 +21,20 @@ from experiments.benchmarking.networks import UsersNetwork
 
 MOMENTS = ((0.5,) * 3, (0.25,) * 3)
 _STEPS = 10**9
+_PROBE_PASSES = 4
 _peaks: dict[Any, float] = {}
 
 
-def peak(dtype: Any) -> float:
+def peak(dtype: Any, precision: str | None = None) -> float:
     """The most FLOP/s that a large matrix product has reached so far: a shared machine has slow moments."""
-    _peaks[dtype] = max(_peaks.get(dtype, 0), product_rate(dtype))
-    return _peaks[dtype]
+    name = jnp.dtype(dtype).name + (f" at the {precision} precision" if precision else "")
+    with jax.default_matmul_precision(precision):
+        _peaks[name] = max(_peaks.get(name, 0), product_rate(dtype))
+    return _peaks[name]
 
 
 def peaks() -> str:
-    rates = (f"{rate / 1e9:,.0f} GFLOP/s in {jnp.dtype(dtype).name}" for dtype, rate in _peaks.items())
+    rates = (f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in _peaks.items())
     return f"The peak is a large matrix product's rate: {', '.join(rates)}."
 
 
@@ -80,4 +83,11 @@ class BareStep:
         config, passes = self.config, self._passes
         half = {"mixed": 2 * config.attack_steps, "bfloat16": passes}.get(config.precision, 0)
         each = config.batch_size * cost.forward_flops(self._network, self._shape)
-        return each * ((passes - half) / peak(jnp.float32) + (half and half / peak(jnp.bfloat16)))
+        # A GPU's true float32, which the probes need, has a fraction of the rate of its TF32.
+        exact = _PROBE_PASSES if config.method == "exgrad" and not config.response and half < passes else 0
+        kinds = (
+            (passes - half - exact, jnp.float32, None),
+            (half, jnp.bfloat16, None),
+            (exact, jnp.float32, "highest"),
+        )
+        return each * sum(count / peak(*kind) for count, *kind in kinds if count)

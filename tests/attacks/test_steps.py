@@ -14,6 +14,7 @@ from exgrad_jax.attacks.classifier import CompiledModel, ModelOutput
 from exgrad_jax.attacks.fab import FAB, move_to_plane
 from exgrad_jax.attacks.square import Square, pattern, window_sides
 from exgrad_jax.attacks.threat import Threat
+from exgrad_jax.backend import as_written
 from tests.attacks.toys import row_model, shortest_move, size
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -151,7 +152,8 @@ def test_l2_square_stays_on_the_sphere_at_any_size(shape):
 @both_norms
 def test_every_pass_lowers_for_gpu_and_tpu(norm):
     threat, batch = Threat(0.1, norm), batch_of(np.zeros((2, 10, 10, 3)))
-    model = CompiledModel(row_model(), jax.ShapeDtypeStruct(batch.image.shape, np.float32))
+    with as_written(True):
+        model = CompiledModel(row_model(), jax.ShapeDtypeStruct(batch.image.shape, np.float32))
 
     def passes(batch):
         rows, results = jnp.arange(2), []

@@ -8,6 +8,7 @@ from flax import linen as nn
 from flax import nnx
 
 from exgrad_jax import Config, load_model, train
+from exgrad_jax.backend import as_written
 from tests.faults import bars
 
 IMAGES = bars.arrays()["x_test"][..., None] / np.float32(255)
@@ -49,7 +50,8 @@ def test_mixed_precision_rounds_the_products_and_not_the_pixels(tmp_path):
 
     jax.config.update("jax_dump_ir_to", str(tmp_path / "programs"))
     try:
-        train(bars.config(tmp_path / "run", precision="mixed", epochs=1), model=Normalising(), data=bars.arrays())
+        with as_written(True):  # as on an accelerator; a CPU's program has matrix products in their place
+            train(bars.config(tmp_path / "run", precision="mixed", epochs=1), model=Normalising(), data=bars.arrays())
     finally:
         jax.config.update("jax_dump_ir_to", "")
     lines = next(tmp_path.glob("programs/*jit_step*")).read_text().splitlines()

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.backend.programs import product_flops
 from exgrad_jax.models.network import make_network
+from exgrad_jax.training.cost import forward_flops
 
 
 def network(model, shape=(32, 32, 3), classes=10, mean=0.5):
@@ -19,9 +19,7 @@ def test_parameter_counts(model, published):
 
 
 def test_wrn_28_4_costs_1_69_gflop():
-    made = network("wrn-28-4")
-    program = jax.make_jaxpr(made.apply)(jax.eval_shape(made.init), jnp.zeros((1, 32, 32, 3)))
-    assert product_flops(program.jaxpr) == pytest.approx(1.69e9, rel=0.005)
+    assert forward_flops(network("wrn-28-4"), (32, 32, 3)) == pytest.approx(1.69e9, rel=0.005)
 
 
 @pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1", "preact-resnet-18"])

@@ -1,15 +1,14 @@
-import runpy
-
 import jax
 import numpy as np
 import pytest
 import torch
 
 from exgrad_jax import Config, autoattack, load_model, train
+from exgrad_jax.commands import export
 from exgrad_jax.evaluation.images import open_dataset
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.models.network import make_network
-from experiments.autoattack import exported, peer_verdicts
+from experiments.benchmarking import peer_attacks
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_exported_logits_match(tmp_path, model, shape, activation):
         (tmp_path / name).write_bytes(content)
     images = np.float32(random.uniform(size=(3, *shape)))
     with torch.no_grad():
-        theirs = runpy.run_path(str(tmp_path / "model.py"))["load"]()(torch.tensor(images).permute(0, 3, 1, 2))
+        theirs = peer_attacks.load(tmp_path)(torch.tensor(images).permute(0, 3, 1, 2))
     ours = jax.jit(network.apply)(weights, images)[0]
     assert ours.std() > 0.05
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
@@ -46,11 +45,12 @@ def test_exported_logits_match(tmp_path, model, shape, activation):
 def test_a_trained_and_exported_model_gets_the_same_verdicts(tmp_path, optimised):
     config = Config(out=tmp_path, method="pgd-at", epochs=2, attack_steps=2, train_size=512, test_size=10)
     run = train(config)
+    export.main([str(tmp_path), f"--out={tmp_path / 'exported'}"])
     test = open_dataset(config).test.take(np.arange(12))
     images, attacks = test.pixels / np.float32(255), ["apgd-ce", "apgd-t"]
     for norm, epsilon in (("linf", 0.12), ("l2", 0.6)):
         ours = autoattack(load_model(run), images, test.labels, epsilon=epsilon, norm=norm, attacks=attacks)
         assert 0 < ours.robust.sum() < ours.correct.sum()
         np.testing.assert_array_equal(
-            ours.robust, peer_verdicts(exported(run), images, test.labels, epsilon, norm, attacks)
+            ours.robust, peer_attacks.verdicts(tmp_path / "exported", images, test.labels, epsilon, norm, attacks)
         )

@@ -68,6 +68,7 @@ def start_on_three(data, out):
         train(runs.config(data, out))
 
 
+@pytest.mark.slow
 def test_train_on_three_cores_which_do_not_divide_the_batch_resume_on_two_and_evaluate_on_one(data, unbroken, tmp_path):
     out = tmp_path / "run"
     processes.call(start_on_three, data, out, devices=3)
@@ -77,22 +78,56 @@ def test_train_on_three_cores_which_do_not_divide_the_batch_resume_on_two_and_ev
     assert evaluate(out, attacks=["pgd"], checkpoint="last", seed=1, data=data, model=runs.MODEL)["clean"] > 75
 
 
-def two_hosts(data, out, **settings):
+def two_hosts(homes, *commands):
+    """Each host has its own home and working folder, so a relative run folder is on the first alone."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings |= {"checkpoint_minutes": 0}
-    flags = (runs.flags(data, out, distributed=f"{address},2,{host}", **settings) for host in (0, 1))
-    return [processes.start("-m", "exgrad_jax", *arguments) for arguments in flags]
+    started = []
+    for host in (0, 1):
+        (home := homes / f"host{host}").mkdir(exist_ok=True)
+        own = {"HOME": str(home), "JAX_COMPILATION_CACHE_DIR": str(home / "cache")}
+        arguments = *commands[host % len(commands)], f"--distributed={address},2,{host}"
+        started.append(processes.start("-m", "exgrad_jax", *arguments, cwd=home, environment=own))
+    return started
 
 
-def test_two_hosts_stop_together_and_match_one_device(data, unbroken, tmp_path):
-    first, second = two_hosts(data, tmp_path)
+@pytest.mark.slow
+def test_two_hosts_stop_resume_and_evaluate_as_one_device_does(data, unbroken, tmp_path):
+    training, out = runs.flags(data, "run", checkpoint_minutes=0), tmp_path / "host0" / "run"
+    first, second = two_hosts(tmp_path, training)
     with first, second:
         assert any(line.startswith("epoch 1/") for line in first.stdout)
         second.send_signal(signal.SIGUSR1)
         for host in (first, second):
             assert "Stopped by SIGUSR1" in processes.finish(host, 128 + signal.SIGUSR1)
-    first, second = (processes.finish(host) for host in two_hosts(data, tmp_path))
+    first, second = (processes.finish(host) for host in two_hosts(tmp_path, training))
     assert "on 2 hosts" in first and "Going on from step" in first and "epoch" not in second
-    assert_matches(tmp_path, unbroken)
+    assert_matches(out, unbroken)
+
+    alone, attacks = shutil.copytree(out, tmp_path / "alone"), ["pgd", "apgd-ce", "fab-t"]
+    evaluation = ["evaluate", "run", f"--model={runs.MODEL}", "--epsilon=0.15", "--save-adversarial", "--attacks"]
+    hosts = two_hosts(tmp_path, [*evaluation, *attacks])
+    expected = evaluate(alone, attacks=attacks, epsilon=0.15, model=runs.MODEL)
+    assert ["on 2 hosts" in processes.finish(host) for host in hosts] == [True, False]
+    assert Run(out).results() == Run(alone).results() and 0 < expected["fab_t"] < expected["clean"]
+    np.testing.assert_equal(*(dict(np.load(run / expected["verdicts"])) for run in (out, alone)))
+    assert len(list(out.glob("evaluations/*adversarial*"))) == 1 and not (tmp_path / "host1" / "run").exists()
+
+
+def failing_on_the_first(*arguments):
+    return 1 / jax.process_index() and toys.tiny(*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([{}, {"data": "absent.npz"}], "absent.npz does not exist"),
+        ([{"model": f"{__name__}:failing_on_the_first"}], "division by zero"),
+    ],
+)
+def test_an_error_on_one_host_ends_both_with_its_message(data, tmp_path, changes, message):
+    hosts = two_hosts(tmp_path, *(runs.flags(**{"data": data, "out": "run"} | own) for own in changes))
+    for host in hosts:
+        assert message in processes.finish(host, 1)

@@ -28,6 +28,7 @@ OWN = {"method": "tests.hooks:MART_EXGRAD", "optimizer": "tests.hooks:lion", "at
 OWN |= {"learning_rate": 0.01, "attack_steps": 10, "freeze": "norm", "epsilon_warmup": (0.1, 0.5), "epochs": 3}
 
 
+@pytest.mark.slow
 def test_an_outside_mart_is_killed_resumes_bit_for_bit_and_has_its_own_row(data, unbroken, tmp_path):
     assert len(inspect.getsourcelines(hooks.mart_loss)[0]) < 15
     lines = []
@@ -47,6 +48,7 @@ def test_an_outside_mart_is_killed_resumes_bit_for_bit_and_has_its_own_row(data,
     assert float(rows["my MART"]["pgd"]) == whole.results()["pgd"]
 
 
+@pytest.mark.slow
 def test_every_hook_at_once_resumes_exactly_and_matches_on_several_devices(data, unbroken, tmp_path, monkeypatch):
     settings = OWN | {"init": str(unbroken.path), "response": "adjoint"}  # at this rate, probes magnify rounding
     whole = train(runs.config(data, tmp_path / "whole", **settings))

@@ -134,6 +134,14 @@ def test_a_model_that_the_step_refuses_leaves_nothing(data, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "words", ["Error allocating device buffer: 2.00G", "Error loading program: 12.5G at the bottom"]
+)
+def test_a_tpu_that_runs_out_of_memory_is_understood(words):
+    with pytest.raises(MemoryError, match="Use less"), devices.memory_advice("Use less."):
+        raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {words}")
+
+
 def test_running_out_of_memory_names_the_flags_that_help(data, tmp_path, monkeypatch):
     monkeypatch.setattr("exgrad_jax.training.train._train", lambda *_: jax.numpy.ones(2**48).block_until_ready())
     with pytest.raises(SystemExit, match="ran out of memory. Try a smaller --batch-size"):

@@ -105,6 +105,7 @@ def test_a_batch_has_its_share_of_extra_images(data, tmp_path, ratio, count):
     assert np.array_equal(pixels[~white].mean((2, 3)).argmax(1), labels[~white])  # the brightest row is the label
 
 
+@pytest.mark.slow
 def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, tmp_path, monkeypatch):
     settings = EVERYTHING | {"extra_data": extra, "epochs": 3}
     whole = train(runs.config(data, tmp_path / "whole", **settings))

@@ -1,7 +1,9 @@
 import dataclasses
+import errno
 import itertools
 import shutil
 import signal
+import socket
 import time
 
 import numpy as np
@@ -126,13 +128,28 @@ def test_another_experiment_is_refused_with_the_difference(data, copy, tmp_path)
 
 def test_a_resumed_run_keeps_its_precision(data, copy):
     runs.edit_json(copy / "config.json", precision="mixed")
-    assert prepare(runs.config(data, copy)).config.precision == "mixed"
+    assert prepare(runs.config(data, copy, precision="auto")).config.precision == "mixed"
 
 
 def test_a_newer_format_is_refused(copy):
     runs.edit_json(copy / "config.json", format_version=99)
     with pytest.raises(ValueError, match="format version 99.*Upgrade"):
         load_model(copy)
+
+
+def test_without_file_locks_a_live_holder_is_respected_and_a_dead_one_expires(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    monkeypatch.setattr("exgrad_jax.runs.folder._LEASE_SECONDS", 1)
+    with Run(tmp_path).locked():
+        marker = (tmp_path / ".lease").read_text()
+        with pytest.raises(OSError, match="Another process"), Run(tmp_path).locked():
+            pass
+    (tmp_path / ".lease").write_text(marker.replace(socket.gethostname(), "another-host"))
+    with Run(tmp_path).locked():
+        assert "another-host" not in (tmp_path / ".lease").read_text()
 
 
 def test_a_live_process_holds_the_folder_and_a_dead_one_does_not(data, tmp_path):
@@ -149,6 +166,7 @@ def test_a_live_process_holds_the_folder_and_a_dead_one_does_not(data, tmp_path)
         assert (tmp_path / ".lock").exists()
 
 
+@pytest.mark.slow
 def test_kills_at_seeded_moments_change_nothing(data, unbroken, tmp_path):
     arguments = ["-m", "exgrad_jax", *runs.flags(data, tmp_path, checkpoint_minutes=0)]
     for epoch, delay in zip((1, 4), np.random.RandomState(0).uniform(0, 0.2, 2), strict=True):

@@ -1,0 +1,3 @@
+from experiments.benchmarking import pytorch
+
+pytorch.find()
