@@ -59,10 +59,11 @@ def traffic(program: str, name: str = "ENTRY") -> collections.Counter[str]:
 def measure(config: Config, devices: list[jax.Device]) -> list[str]:
     network = make_network("wrn-28-4", 10, (32, 32, 3), ((0.5,) * 3, (0.25,) * 3), seed=0)
     trainer = TrainStep(assemble(config), network, 100, ("crop", "flip"))
-    state = jax.eval_shape(lambda: trainer.init(network.init()))
-    batch = jax.ShapeDtypeStruct((128, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((128,), jnp.int32)
     copied, split = (NamedSharding(Mesh(np.array(devices), "batch"), spec) for spec in (P(), P("batch")))
-    step = jax.jit(trainer.step, in_shardings=(copied, split, split), out_shardings=copied, donate_argnums=0)
+    state = jax.eval_shape(jax.jit(lambda: trainer.init(network.init()), out_shardings=copied))
+    kinds = ((128, 32, 32, 3), jnp.uint8), ((128,), jnp.int32)
+    batch = [jax.ShapeDtypeStruct(*kind, sharding=split) for kind in kinds]
+    step = jax.jit(trainer.step, out_shardings=copied, donate_argnums=0)
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
         compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})  # type: ignore[dict-item]
     memory, counts = compiled.memory_analysis(), traffic(compiled.as_text() or "")

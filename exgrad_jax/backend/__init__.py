@@ -15,6 +15,7 @@ _MODULES = {
     "repeat": "loops",
     "with_products_in": "precision",
     "as_written": "processor",
+    "gathered": "sharding",
     "on_all_cores": "sharding",
     "over_cores": "sharding",
 }
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from exgrad_jax.backend.loops import repeat as repeat
     from exgrad_jax.backend.precision import with_products_in as with_products_in
     from exgrad_jax.backend.processor import as_written as as_written
+    from exgrad_jax.backend.sharding import gathered as gathered
     from exgrad_jax.backend.sharding import on_all_cores as on_all_cores
     from exgrad_jax.backend.sharding import over_cores as over_cores
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from exgrad_jax.backend import cores, processor
 
@@ -37,6 +37,14 @@ def over_cores(batch: jax.Array) -> jax.Array:
     if mesh.value is None:
         return batch
     return lax.with_sharding_constraint(batch, NamedSharding(mesh.value, PartitionSpec(mesh.value.axis_names)))
+
+
+def gathered(rows: jax.Array) -> jax.Array:
+    """A small array, whole on every device. Otherwise each later sum over its rows would be an exchange."""
+    over = mesh.value or jax.typeof(rows).sharding.mesh
+    if over.empty or set(over.axis_types) != {AxisType.Auto}:
+        return rows
+    return lax.with_sharding_constraint(rows, NamedSharding(over, PartitionSpec()))
 
 
 def on_each_core(function: Callable[..., jax.Array], *batches: jax.Array, summed: bool = False) -> jax.Array:

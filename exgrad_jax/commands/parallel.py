@@ -50,7 +50,7 @@ def complete(planned: list[tasks.Task], shares: list[Share]) -> list[str]:
             for worker in workers.values() if interrupts.signal else ():
                 worker.process.terminate()  # It saves first.
             for sentinel in multiprocessing.connection.wait(list(workers), None if interrupts.signal else 0.5):
-                worker = workers.pop(sentinel)  # type: ignore[call-overload]
+                worker = workers.pop(sentinel)  # type: ignore[arg-type]
                 free.append(worker.share)
                 if (cause := _finish(worker)) and not interrupts.signal:
                     failures.append(f"{worker.task}: {cause}")

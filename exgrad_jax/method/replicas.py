@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from exgrad_jax.backend import gathered
 from exgrad_jax.method.trees import Tree, is_float
 
 
@@ -30,7 +31,7 @@ class Replicas:
         return value if self.axis_name is None else lax.pmax(value, self.axis_name)
 
     def gather(self, rows: jax.Array) -> jax.Array:
-        return rows if self.axis_name is None else lax.all_gather(rows, self.axis_name, tiled=True)
+        return gathered(rows) if self.axis_name is None else lax.all_gather(rows, self.axis_name, tiled=True)
 
     def own_key(self, key: jax.Array) -> jax.Array:
         return key if self.axis_name is None else jax.random.fold_in(key, lax.axis_index(self.axis_name))

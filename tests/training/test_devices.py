@@ -48,13 +48,13 @@ def check_communication(data, out):
     setup = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
     trainer, devices = TrainStep(setup.components, setup.network, 9, ("crop", "flip")), setup.devices
     step, state = trainer.step, jax.eval_shape(lambda: trainer.init(setup.network.init()))
-    batch = np.zeros((18, 6, 6, 1), np.uint8), np.zeros(18, np.int32)
-    shardings = (devices.copied, devices.split, devices.split)
-    text = (
-        devices.jit(step, in_shardings=shardings, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
-    )
+    kinds = ((18, 6, 6, 1), np.uint8), ((18,), np.int32)
+    batch = [jax.ShapeDtypeStruct(*kind, sharding=devices.split) for kind in kinds]
+    text = devices.jit(step, out_shardings=devices.copied).lower(state, *batch).compile().as_text()
     exchanges = re.findall(r"= (.*) (all-reduce|all-gather|all-to-all|collective-permute)[-\w]*\(.*op_name=(\S*)", text)
-    assert {kind for _, kind, _ in exchanges} == {"all-reduce"}
+    assert not [name for _, _, name in exchanges if "_maximise_on_disc" in name]
+    assert len([kind for _, kind, _ in exchanges if kind != "all-reduce"]) <= 2  # the responses and the margins
+    assert len([name for _, _, name in exchanges if "/probe/" in name and "/bn" in name]) == 4  # one for each layer
     assert not [shape for shape, _, _ in exchanges if "6,6,1]" in shape]
     assert "/pgd/" in text
     assert not [name for _, _, name in exchanges if "/pgd/" in name]
