@@ -59,7 +59,8 @@ def test_every_hook_at_once_resumes_exactly_and_matches_on_several_devices(data,
         "params.norm.scale",
         "params.norm.bias",
     }
-    assert "on 2 hosts" in "".join(map(processes.finish, two_hosts(data, tmp_path / "hosts", **settings)))
+    hosts = two_hosts(tmp_path, runs.flags(data, tmp_path / "hosts", **settings))
+    assert "on 2 hosts" in "".join(map(processes.finish, hosts))
     assert_matches(tmp_path / "hosts", whole)
 
 

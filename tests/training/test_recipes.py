@@ -119,7 +119,8 @@ def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, 
 
     processes.finish(processes.start("-m", "exgrad_jax", *runs.flags(data, tmp_path / "split", **settings), devices=4))
     assert_matches(tmp_path / "split", whole)
-    assert "on 2 hosts" in "".join(map(processes.finish, two_hosts(data, tmp_path / "hosts", **settings)))
+    hosts = two_hosts(tmp_path, runs.flags(data, tmp_path / "hosts", **settings))
+    assert "on 2 hosts" in "".join(map(processes.finish, hosts))
     assert_matches(tmp_path / "hosts", whole)
 
     np.savez(other := tmp_path / "other.npz", image=np.zeros((2, 6, 6), np.uint8), label=[0, 1])
