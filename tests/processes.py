@@ -13,9 +13,8 @@ def start(*arguments, devices=1, environment=None, **options):
     own = {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
     environment = os.environ | own | (environment or {})
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
+    return subprocess.Popen(command, env=environment, text=True, **options)
 
 
 def finish(process, status=0):

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax._src.distributed import global_state  # JAX has no public name for the store that its hosts share
 
+_SECONDS_TO_JOIN = 300
 _SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_FAIL_ALONE = 5
 _turns = itertools.count()
@@ -65,7 +66,19 @@ def _connect(distributed: str | None) -> None:
     # Only the first host writes the cache. On a hit it would skip its share of a GPU's autotuning, which the others
     # wait for.
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.distributed.initialize(shutdown_timeout_seconds=60, **options)
+    print("Waiting for the other hosts...", file=sys.stderr, flush=True)
+    # JAX's own time limit would end the process with a C++ stack trace.
+    (timer := threading.Timer(_SECONDS_TO_JOIN, _give_up)).start()
+    try:
+        jax.distributed.initialize(initialization_timeout=2 * _SECONDS_TO_JOIN, shutdown_timeout_seconds=60, **options)
+    finally:
+        timer.cancel()
+
+
+def _give_up() -> None:
+    advice = "See whether one of them refused its flags, and that all were given the same address and count."
+    print(f"error: not all the hosts joined within {_SECONDS_TO_JOIN} s. {advice}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _by_hand(distributed: Any) -> dict[str, Any]:

@@ -58,7 +58,8 @@ def complete(planned: list[tasks.Task], shares: list[Share]) -> list[str]:
                 elif not cause:
                     console.say(f"{worker.task}: done; {len(workers)} running, {len(waiting)} waiting")
         if interrupts.signal:
-            raise Stopped(interrupts.signal, "Every run is saved.")
+            failed = f" {len(failures)} had failed before, as shown above." if failures else ""
+            raise Stopped(interrupts.signal, "The runs that were going are saved." + failed)
     return failures
 
 
@@ -66,7 +67,10 @@ def _start(task: tasks.Task, share: Share, console: Console) -> _Worker:
     console.say(f"{task}: {task.state()}, on {share}")
     (output, their_output), (failure, their_failure) = _SPAWN.Pipe(duplex=False), _SPAWN.Pipe(duplex=False)
     process = _SPAWN.Process(target=_work, args=(task, share, their_output, their_failure))
-    with their_output, their_failure:
+    # The process inherits this mask, so a Ctrl-C while it starts reaches only the sweep.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    with their_output, their_failure, contextlib.ExitStack() as afterwards:
+        afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         process.start()
 
     def relay() -> None:
@@ -93,7 +97,7 @@ def _finish(worker: _Worker) -> str | None:
 def _work(task: tasks.Task, share: Share, output: Any, failure: Any) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
-    sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout = open(sys.stdout.fileno(), "w", 1, "utf-8", closefd=False)  # noqa: SIM115
     _set_up(share)
     try:
         cause = tasks.attempt(task)
@@ -104,7 +108,6 @@ def _work(task: tasks.Task, share: Share, output: Any, failure: Any) -> None:
 
 
 def _set_up(share: Share) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sweep passes Ctrl-C on as SIGTERM.
     share.take()
     shell.set_up_process()
     threading.Thread(target=_stop_with_parent, daemon=True).start()

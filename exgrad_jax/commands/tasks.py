@@ -12,7 +12,7 @@ from exgrad_jax.commands import grid
 from exgrad_jax.console import Console, duration
 from exgrad_jax.evaluation.evaluate import evaluate
 from exgrad_jax.imports import is_built_in
-from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.config import Config, flag
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import RunRecord
 from exgrad_jax.runs.results import column, has_old_attack, own_evaluations
@@ -32,9 +32,10 @@ class Task:
     attacks: list[str]
     test_images: int
     forward_flops: int
+    flags: str  # the settings in which it differs from other runs of the sweep
 
     def __str__(self) -> str:
-        return f"[{self.index}] {self.run.path}"
+        return " ".join(filter(None, [f"[{self.index}]", self.flags, str(self.run.path)]))
 
     def has_work(self) -> bool:
         return not self.is_done() or self.is_renamed()
@@ -73,18 +74,25 @@ def plan(configs: list[Config], out: Path, attacks: list[str], only: int | None 
         setup = prepare(configs[index].updated(out=None), out, datasets)
         flops = cost.forward_flops(setup.network, setup.dataset.image_shape)
         config = configs[index].updated(out=setup.run.path)
-        tasks.append(Task(index, config, setup.record, setup.run, attacks, setup.test_images, flops))
+        flags = _own_flags(configs[index], configs)
+        tasks.append(Task(index, config, setup.record, setup.run, attacks, setup.test_images, flops, flags))
     return tasks
+
+
+def _own_flags(config: Config, configs: list[Config]) -> str:
+    given = ((name, value) for name, value in vars(config).items() if value is not None)
+    return " ".join(f"{flag(n)}={value}" for n, value in given if any(vars(other)[n] != value for other in configs))
 
 
 def show(tasks: list[Task], at_once: int = 1) -> None:
     """The time of a run is that on one device: more of them speed a small network up by little."""
     say, left = Console().say, 0.0
-    say(f"{'index':>5}  {'state':13}  {'TFLOP':>11}  {'time':>9}  folder")
+    say(f"{'index':>5}  {'state':13}  {'TFLOP':>11}  {'time':>9}  settings and folder")
     for task in tasks:
         seconds = rough_seconds(flops := task.flops())
         left += seconds * (1 - len(task.run.metrics()) / task.config.epochs) / at_once
-        say(f"{task.index:5}  {task.state():13}  {flops / 1e12:11,.2f}  {duration(seconds):>9}  {task.run.path}")
+        which = f"{task.flags} {task.run.path}".lstrip()
+        say(f"{task.index:5}  {task.state():13}  {flops / 1e12:11,.2f}  {duration(seconds):>9}  {which}")
     say(f"Roughly {duration(left)} of training is left on this machine. Compiling and the final attacks come on top.")
 
 

@@ -13,6 +13,7 @@ from exgrad_jax.evaluation.evaluator import Evaluator
 from exgrad_jax.evaluation.images import open_test_set
 from exgrad_jax.evaluation.scoring import Scorer
 from exgrad_jax.evaluation.trained import open_trained, shared_record
+from exgrad_jax.runs.config import flag
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.metrics import SELECTION
 from exgrad_jax.runs.record import RunRecord
@@ -49,9 +50,9 @@ def evaluate(
         trained, test = open_trained(run, checkpoint, model, hosts=devices), open_test_set(record, data, bit_depth)
         is_own_data = test.fingerprint == record.dataset.fingerprint["test"]
         count = len(test.sample(config.test_size if test_size is None and is_own_data else test_size))
-        asked = repr([test.fingerprint, count, attacks, pgd, checkpoint, batch_size, seed, save_adversarial])
-        if devices.on_primary(lambda: asked) != asked:
-            raise ValueError("The first host was given other flags or other test images than this one.")
+        asked = {"data": test.fingerprint, "test_size": count, "attacks": attacks, "checkpoint": checkpoint}
+        asked |= {"norm": pgd.norm, "epsilon": pgd.threat.epsilon, "seed": seed}
+        _check_hosts_agree(devices, asked | {"batch_size": batch_size, "save_adversarial": save_adversarial})
 
         is_best = devices.on_primary(lambda: _is_best(run, trained.checkpoint))
         chosen = f", chosen by {SELECTION[config.select]}" if is_best else ""
@@ -84,6 +85,13 @@ def _pgd(record: RunRecord, norm: str | None, epsilon: float | None) -> PGD:
     pgd = PGD(None if epsilon is None else float(epsilon), steps=config.eval_attack_steps, norm=norm)
     pgd.threat.check_shape(record.dataset.image_shape)
     return pgd
+
+
+def _check_hosts_agree(devices: Devices, settings: dict[str, Any]) -> None:
+    given = devices.from_each({name: str(value) for name, value in settings.items()})
+    for name in settings:
+        if len({own[name] for own in given}) > 1:
+            raise ValueError(f"The hosts differ in {flag(name)}: {', '.join(own[name] for own in given)}.")
 
 
 def _is_best(run: Run, checkpoint: str) -> bool:

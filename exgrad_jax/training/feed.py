@@ -83,7 +83,11 @@ def _own(config: Config, split: Split, batch_size: int, first_step: int, devices
 def _from_memory(split: Split, batch_size: int, seed: int, first_step: int, rows: slice) -> Iterator[Any]:
     """The images stay on the host. A copy on each device would save no time, and could fill its memory."""
     steps = len(split) // batch_size
-    shuffle = jax.jit(lambda epoch: jax.random.permutation(_key(seed, 2, epoch), len(split)))
+
+    @jax.jit
+    def shuffle(epoch: int) -> jax.Array:
+        return jax.random.permutation(_key(seed, 2, epoch), len(split))
+
     for epoch in itertools.count(first_step // steps):
         order = np.asarray(shuffle(epoch))[: steps * batch_size].reshape(steps, batch_size)
         for chosen in order[max(first_step - epoch * steps, 0) :, rows]:

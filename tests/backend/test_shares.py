@@ -26,5 +26,6 @@ def test_the_gpus_and_the_cores_are_divided(four_gpus, count, one_each, gpus):
 
 def test_a_gpus_host_keeps_its_allocator(four_gpus, monkeypatch):
     monkeypatch.setattr(allocator, "tune", pytest.fail)
+    monkeypatch.setattr(cores, "requested", False)
     cores.use_all_cores()
     assert not cores.requested

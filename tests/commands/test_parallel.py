@@ -27,8 +27,8 @@ def flags(data, out, *more):
     return [*runs.flags(data, out, method="pgd-at", epochs=12)[1:], "--attacks=pgd", "--seed=0,1", *more]
 
 
-def start(*arguments):
-    return processes.start("-m", "exgrad_jax", "sweep", *flags(*arguments), "--parallel=2")
+def start(*arguments, **options):
+    return processes.start("-m", "exgrad_jax", "sweep", *flags(*arguments), "--parallel=2", **options)
 
 
 def holder(run):
@@ -55,7 +55,9 @@ def test_killing_a_run_or_the_sweep_loses_nothing_and_the_results_are_those_in_s
         parent.kill()
     with filelock.FileLock(first.path / ".lock", timeout=60):
         assert len(first.metrics()) >= done and not first.is_finished()
-    assert "Going on from step" in processes.finish(start(data, out))
+    with (tmp_path / "log").open("w") as log:  # as under nohup or SLURM
+        processes.finish(start(data, out, stdout=log))
+    assert "[0] Going on from step" in (tmp_path / "log").read_text()
 
     monkeypatch.setattr(shell, "set_up_process", lambda: None)
     monkeypatch.setattr(tasks, "_release", lambda: None)

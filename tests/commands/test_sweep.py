@@ -80,7 +80,7 @@ def test_a_bad_combination_is_refused_before_the_first_trains(run_sweep, stand_i
 
 def test_a_diverged_run_is_passed_and_named_at_the_end(run_sweep, stand_in):
     stand_in.faults[1] = FloatingPointError("non-finite")
-    with pytest.raises(SystemExit, match=r"1 of 3 runs failed:\n.*-seed1-\w+: non-finite$"):
+    with pytest.raises(SystemExit, match=r"1 of 3 runs failed:\n  \[1\] --seed=1 .*-seed1-\w+: non-finite$"):
         run_sweep("--seed 0 1 2")
     assert [config.seed for config in stand_in.trained] == [0, 1, 2]
 

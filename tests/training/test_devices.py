@@ -78,12 +78,15 @@ def test_train_on_three_cores_which_do_not_divide_the_batch_resume_on_two_and_ev
     assert evaluate(out, attacks=["pgd"], checkpoint="last", seed=1, data=data, model=runs.MODEL)["clean"] > 75
 
 
-def two_hosts(homes, *commands):
-    """Each host has its own home and working folder, so a relative run folder is on the first alone."""
+def free_address():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    started = []
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def two_hosts(homes, *commands):
+    """Each host has its own home and working folder, so a relative run folder is on the first alone."""
+    address, started = free_address(), []
     for host in (0, 1):
         (home := homes / f"host{host}").mkdir(exist_ok=True)
         own = {"HOME": str(home), "JAX_COMPILATION_CACHE_DIR": str(home / "cache")}
@@ -113,6 +116,11 @@ def test_two_hosts_stop_resume_and_evaluate_as_one_device_does(data, unbroken, t
     assert Run(out).results() == Run(alone).results() and 0 < expected["fab_t"] < expected["clean"]
     np.testing.assert_equal(*(dict(np.load(run / expected["verdicts"])) for run in (out, alone)))
     assert len(list(out.glob("evaluations/*adversarial*"))) == 1 and not (tmp_path / "host1" / "run").exists()
+
+
+def test_a_host_whose_partner_never_comes_says_so():
+    code = "from exgrad_jax.backend import hosts; hosts._SECONDS_TO_JOIN = 2; hosts._connect('%s,2,0')"
+    assert "not all the hosts joined" in processes.finish(processes.start("-c", code % free_address()), 1)
 
 
 def failing_on_the_first(*arguments):

@@ -50,7 +50,7 @@ def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path,
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         run = train(runs.config(data, tmp_path, epochs=3, test_curves=True, method="awp"))
     assert sum("Finished XLA compilation of jit(step)" in message for message in caplog.messages) == 1
-    assert sum("Finished XLA compilation of jit(take)" in message for message in caplog.messages) == 1
+    assert sum("Finished XLA compilation of jit(shuffle)" in message for message in caplog.messages) == 1
     assert (run.results()["checkpoint"], run.results()["chosen_by"]) == ("epoch-0002", "val-pgd")
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["epoch-0002", "epoch-0003"]
     assert metrics.best_epoch(run.metrics(), "test-pgd") == 3
