@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The CUDA build of JAX is several gigabytes, so only a machine with an NVIDIA GPU gets it. CUDA 13 needs a driver of
@@ -7,9 +7,8 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? ",cuda13" : ",cuda12") }')
 EXTRAS ?= dev$(CUDA)
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
-CORE := tests/backend tests/method tests/models tests/attacks tests/training/test_step.py tests/training/test_stored_runs.py
 
-.PHONY: run test test-slow test-core test-peers check-device lint install peers
+.PHONY: run test test-slow test-peers check-device lint install peers
 
 run: install
 	$(BIN)/exgrad train --epochs=6 --out=runs/digits
@@ -21,10 +20,6 @@ test: install
 # Whole runs that are killed, resumed and spread over processes, and the tutorial.
 test-slow: install
 	$(PYTEST) -m slow
-
-# The tests that depend most on the version of JAX.
-test-core: install
-	$(PYTEST) $(CORE)
 
 # The comparisons with PyTorch and pyautoattack.
 test-peers: peers

@@ -1,13 +1,21 @@
 """Code that the user names as `module:name`."""
 
+import annotationlib
 import importlib
+import inspect
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 
 def is_built_in(name: str) -> bool:
     return ":" not in name
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations are not evaluated, since they may name types that only a type checker imports."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters
 
 
 def import_object(flag: str, name: str) -> Any:

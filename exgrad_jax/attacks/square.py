@@ -128,7 +128,7 @@ def _window(images: jax.Array, sides: list[int], phase: jax.Array, draws: jax.Ar
     """A window's top left corner, and its mask on `_lines`. Like the authors', it stops short of the far edges."""
     _, height, width, channels = images.shape
     side = jnp.array(sides)[phase, None]
-    corner = ((np.array([[height, width]]) - side) * draws).astype(int)
+    corner = ((jnp.array([[height, width]]) - side) * draws).astype(int)
     rows = jnp.arange(height)[None] - corner[:, :1]
     columns = jnp.arange(width * channels)[None] - corner[:, 1:] * channels
     in_rows, in_columns = (rows >= 0) & (rows < side), (columns >= 0) & (columns < side * channels)

@@ -6,7 +6,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from exgrad_jax.backend import cores, processor, sharding
 
-T = TypeVar("T")
 Tree = Any
 
 _OUT_OF_MEMORY = "Ran out of memory|RESOURCE_EXHAUSTED: (Out of memory|Error allocating device|Error loading program)"
@@ -92,7 +91,7 @@ class Devices:
             lambda own, first: np.array(first, own.dtype), tree, multihost_utils.broadcast_one_to_all(tree)
         )
 
-    def from_primary(self, like: Tree, load: Callable[[], tuple[Tree, T]]) -> tuple[Tree, T]:
+    def from_primary[T](self, like: Tree, load: Callable[[], tuple[Tree, T]]) -> tuple[Tree, T]:
         """Runs `load` on the first host alone. All hosts get its arrays, shaped as `like`, and its JSON value."""
         arrays = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
 
@@ -104,7 +103,7 @@ class Devices:
         value = self.on_primary(act)
         return self.broadcast(arrays), value
 
-    def from_each(self, value: T) -> list[T]:
+    def from_each[T](self, value: T) -> list[T]:
         """Every host's JSON value."""
         if self.hosts == 1:
             return [value]
@@ -112,7 +111,7 @@ class Devices:
         padded = np.frombuffer(text.ljust(int(self.largest(np.int32(len(text))))), np.uint8)
         return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
-    def on_primary(self, act: Callable[[], T]) -> T:
+    def on_primary[T](self, act: Callable[[], T]) -> T:
         """Runs `act` on the first host alone. All hosts get its JSON result, or all raise its refusal."""
         if self.hosts == 1:
             return act()

@@ -5,19 +5,18 @@ a custom derivative only when it is needed, and one that closes over a value of 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.extend import core, linear_util
 
-T = TypeVar("T")
 # From a primitive, its operands' types and its parameters, to a function of the operands. None keeps the operation.
 Rule = Callable[[core.Primitive, list[Any], dict[str, Any]], Callable[..., Any] | None]
 
 _CONTROL_FLOW = (core.primitives.scan_p, core.primitives.while_p, core.primitives.cond_p, core.primitives.remat_p)
 
 
-def rewritten(function: Callable[..., T], rule: Rule, *, everywhere: bool = False) -> Callable[..., T]:
+def rewritten[T](function: Callable[..., T], rule: Rule, *, everywhere: bool = False) -> Callable[..., T]:
     """`function` with the replacements that `rule` gives, which must keep each result's shape and dtype.
 
     The rule reaches inside `jit`. With `everywhere`, it also reaches loops, branches, remat and custom derivatives.

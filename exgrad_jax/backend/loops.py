@@ -1,7 +1,7 @@
 """Compiled loops, such as an attack's, in the form that is fastest on the hardware."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
@@ -9,11 +9,8 @@ from jax.extend import core
 
 from exgrad_jax.backend.programs import is_slow_in_cpu_loop
 
-State = TypeVar("State")
-T = TypeVar("T")
 
-
-def repeat(step: Callable[[State], State], state: State, times: int) -> State:
+def repeat[State](step: Callable[[State], State], state: State, times: int) -> State:
     """Applies `step` to a pytree `times` times: in a `lax.scan`, or unrolled where a CPU would run that slowly."""
     traced_once = jax.jit(lambda state: step(state))
 
@@ -30,7 +27,7 @@ def repeat(step: Callable[[State], State], state: State, times: int) -> State:
     return looped(state)
 
 
-def hoisted(function: Callable[..., T], *examples: jax.Array) -> Callable[..., T]:
+def hoisted[T](function: Callable[..., T], *examples: jax.Array) -> Callable[..., T]:
     """`function` for arrays like `examples`, with all that does not depend on its arguments computed now.
 
     That takes work such as casts of the weights out of a loop. XLA leaves most of it in a GPU's loop, where it is a

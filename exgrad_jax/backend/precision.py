@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend import core
@@ -10,10 +10,8 @@ from jax.extend import core
 from exgrad_jax.backend.interpreter import rewritten
 from exgrad_jax.backend.programs import PRODUCTS
 
-T = TypeVar("T")
 
-
-def with_products_in(dtype: Any, function: Callable[..., T]) -> Callable[..., T]:
+def with_products_in[T](dtype: Any, function: Callable[..., T]) -> Callable[..., T]:
     """`function` with its convolutions and matrix products, and so their gradients, computed in `dtype`.
 
     Each product's operands are rounded to `dtype`, and its result is cast back. `None` changes nothing.

@@ -6,9 +6,6 @@ import os
 import pkgutil
 import shutil
 import subprocess
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,7 @@ def divide(count: int, usable_cores: int, one_gpu_each: bool = False) -> list[Sh
     return [Share(_part(gpus, i, count), _part(cores, i, count), threads, 0 < len(gpus) < count) for i in range(count)]
 
 
-def _part(items: list[T], index: int, count: int) -> list[T]:
+def _part[T](items: list[T], index: int, count: int) -> list[T]:
     size = max(len(items) // count, 1)
     return items and items[index * size % len(items) :][:size]
 

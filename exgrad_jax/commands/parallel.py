@@ -10,14 +10,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from exgrad_jax.backend.interrupts import Stopped, deferred_signals
 from exgrad_jax.backend.shares import Share
 from exgrad_jax.commands import shell, tasks
 from exgrad_jax.console import Console
-
-T = TypeVar("T")
 
 _SPAWN = multiprocessing.get_context("spawn")
 
@@ -30,7 +28,7 @@ class _Worker(NamedTuple):
     relay: threading.Thread
 
 
-def in_process(share: Share, function: Callable[..., T], *arguments: Any) -> T:
+def in_process[T](share: Share, function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function` in another process, so that this one never holds a device."""
     with concurrent.futures.ProcessPoolExecutor(1, _SPAWN, _set_up, (share,)) as process:
         return process.submit(function, *arguments).result()

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
 from exgrad_jax.backend import cores
 
-T = TypeVar("T")
-
 _CACHE_BYTES = 2 * 2**30
 
 
-def parse(kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP) -> T:
+def parse[T](
+    kind: type[T], arguments: list[str] | None, prog: str | None, default: T | Any = tyro.MISSING_NONPROP
+) -> T:
     """Reads flags into a dataclass. Any float may be a fraction, such as 8/255."""
     registry = tyro.constructors.ConstructorRegistry()
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -35,9 +35,6 @@ class Flags(train.Flags):
     file: tyro.conf.Suppress[dict[str, Any] | None] = None  # what --config holds
 
 
-F = TypeVar("F", bound=Flags)
-
-
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
     flags, axes = parse(Flags, arguments, "exgrad sweep")
@@ -46,7 +43,7 @@ def main(arguments: list[str]) -> None:
     sweep(configs, flags)
 
 
-def parse(kind: type[F], arguments: list[str], prog: str | None) -> tuple[F, grid.Axes]:
+def parse[F: Flags](kind: type[F], arguments: list[str], prog: str | None) -> tuple[F, grid.Axes]:
     axes, rest = grid.read_axes(arguments, prog)
     flags = shell.parse(kind, rest, prog)
     shell.set_up_process()

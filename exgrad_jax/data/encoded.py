@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -21,7 +21,6 @@ _HELD_BYTES = 2 * 2**30
 _INSPECTED_AT_ONCE = 1024  # An error or Ctrl-C waits for no more files than this.
 # What is known of each file: its stamp (see `Records`), a hash of its bytes, and what `decoding.inspect` returns.
 _FACTS = np.dtype([("stamp", "<u8"), ("digest", "<u8"), ("shape", "<i4", 3), ("peak", "<i4")])
-T = TypeVar("T")
 
 
 class Records(Protocol):
@@ -84,7 +83,7 @@ class Encoded:
             hashed.update(f"{self.records.old_identity(index)}\n".encode(errors="surrogateescape"))
         return hashed.digest()
 
-    def apply(self, reader: Callable[..., T], row: int, *arguments: Any) -> T:
+    def apply[T](self, reader: Callable[..., T], row: int, *arguments: Any) -> T:
         """`reader` on one file's content, naming the file if that fails."""
         content = self.records.read(index := self.indices[row])
         try:

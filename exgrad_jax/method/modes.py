@@ -1,8 +1,9 @@
 """The names by which models are told whether they are training."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
+
+from exgrad_jax.imports import parameters_of
 
 
 def mode_flags(training: bool) -> dict[str, bool]:
@@ -14,5 +15,5 @@ def mode_flags(training: bool) -> dict[str, bool]:
 
 def mode_arguments(call: Callable[..., Any], training: bool) -> dict[str, bool]:
     """Those of the `mode_flags` that a model's `__call__` names."""
-    parameters = inspect.signature(call).parameters
+    parameters = parameters_of(call)
     return {name: value for name, value in mode_flags(training).items() if name in parameters}

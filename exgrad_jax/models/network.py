@@ -13,7 +13,7 @@ from flax import linen as nn
 from flax import nnx
 
 from exgrad_jax.backend import with_products_in
-from exgrad_jax.imports import import_object, is_built_in
+from exgrad_jax.imports import import_object, is_built_in, parameters_of
 from exgrad_jax.method.modes import mode_arguments, mode_flags
 from exgrad_jax.method.nnx import is_transient, run_model, set_mode
 from exgrad_jax.method.trees import Tree, is_float, widen
@@ -108,7 +108,7 @@ def model_name(model: Any) -> str:
 
 
 def _call_factory(factory: Any, *arguments: Any) -> Any:
-    name, parameters = model_name(factory), inspect.signature(factory).parameters
+    name, parameters = model_name(factory), parameters_of(factory)
     required = [parameter for parameter in parameters.values() if parameter.default is parameter.empty]
     is_linen_class = isinstance(factory, type) and issubclass(factory, nn.Module)
     if is_linen_class and len(required) != len(arguments) and "image_shape" not in parameters:
@@ -210,7 +210,7 @@ def _in_mode(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, An
         for name, value in mode_flags(training).items()
         if name not in arguments and isinstance(vars(module).get(name, ...), bool | None)
     }
-    kinds = [parameter.kind for parameter in inspect.signature(call).parameters.values()]
+    kinds = [parameter.kind for parameter in parameters_of(call).values()]
     if not arguments and not fields and inspect.Parameter.VAR_KEYWORD in kinds:
         arguments = {"train": training}
     return module.clone(**fields), arguments

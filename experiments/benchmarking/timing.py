@@ -4,13 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from exgrad_jax.backend.cores import usable_cores
-
-K = TypeVar("K")
 
 
 def hardware() -> str:
@@ -23,7 +21,7 @@ def hardware() -> str:
     return f"{usable_cores()} cores of {name} ({', '.join(has)}), jax {jax.__version__}"
 
 
-def interleaved(jobs: Mapping[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:
+def interleaved[K](jobs: Mapping[K, Callable[[], Any]], rounds: int, warm: bool = False) -> dict[K, list[float]]:
     """Seconds for each job, after a round to warm up. They take turns, so that a drift in speed hits all alike."""
     taken: dict[K, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + (not warm)):

@@ -182,3 +182,18 @@ def test_a_wrong_model_is_named(model, message):
 def test_a_model_is_named_after_its_class_or_factory():
     models = [toys.Tiny(), (toys.Tiny(), {}), Plain(), toys.Dropping, functools.partial(toys.tiny), "nets:Net"]
     assert list(map(model_name, models)) == ["Tiny", "Tiny", "Plain", "Dropping", "tiny", "Net"]
+
+
+def test_a_model_may_be_annotated_with_types_that_only_a_type_checker_imports():
+    class Annotated(nnx.Module):
+        def __init__(self, classes: Count, image_shape, key):  # noqa: F821
+            self.head = nnx.Linear(16, classes, rngs=nnx.Rngs(key))
+
+        def __call__(self, images: Images, train: bool):  # noqa: F821
+            return self.head(images.reshape(len(images), -1)) * 0 + train
+
+    network = make_network(Annotated, 3, (4, 4, 1), None, seed=0)
+    logits = [
+        network.apply(network.init(), np.ones((1, 4, 4, 1), np.float32), key)[0] for key in (None, jax.random.key(0))
+    ]
+    assert [row[0, 0] for row in logits] == [0, 1]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,10 @@ from exgrad_jax.backend.interpreter import rewritten
 from exgrad_jax.backend.products import faster_product
 from exgrad_jax.backend.programs import CHANNELS_LAST
 
-T = TypeVar("T")
-
 _MOST_TAPS = 49  # positions in a kernel or window; the program grows with their number
 
 
-def with_fast_convolutions(function: Callable[..., T], exact: bool = False) -> Callable[..., T]:
+def with_fast_convolutions[T](function: Callable[..., T], exact: bool = False) -> Callable[..., T]:
     """The same function, to about 1e-6 of each convolution's output, with reverse-mode derivatives only.
 
     Convolutions at the highest precision stay as they are. So do dilated ones, grouped ones that are not depthwise, and
