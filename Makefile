@@ -17,7 +17,7 @@ run: install
 test: install
 	$(PYTEST) -m "not slow"
 
-# Whole runs that are killed, resumed and spread over processes, and the tutorial.
+# Whole runs that are evaluated, killed, resumed and spread over processes, and the guides in docs/.
 test-slow: install
 	$(PYTEST) -m slow
 

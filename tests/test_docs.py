@@ -46,6 +46,7 @@ def test_the_tutorial_ends_with_a_table_and_a_plot(run_commands):
     assert len(named) > 3 and all(Path(path).exists() for path in named)
 
 
+@pytest.mark.slow
 def test_the_extending_page_trains_the_same_run_from_python_and_from_flags(run_commands):
     Path("ours.py").write_text("\n".join(examples("docs/extending.md")), "utf-8")
     results = runpy.run_path("ours.py", run_name="__main__")["run"].results()

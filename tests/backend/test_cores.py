@@ -81,6 +81,7 @@ def save_step_on_all_cores(path):
     np.savez(path, *leaves)
 
 
+@pytest.mark.slow
 def test_a_users_own_jit_on_three_cores_takes_the_step_of_plain_convolutions_on_one(tmp_path):
     processes.call(save_step_on_all_cores, tmp_path / "step.npz", devices=3)
     with as_written(True):

@@ -70,6 +70,7 @@ def test_the_fast_rows_stay_within_their_work_and_trials_off_the_test_set():
     assert {row.config.select for row in planned if row.is_trial} == {"val-margin"}
 
 
+@pytest.mark.slow
 def test_a_run_whose_folder_is_gone_keeps_the_attacks_that_its_summary_had(tmp_path, monkeypatch):
     np.savez(data := tmp_path / "stripes.npz", **toys.stripes())
     scale = Config(**SETTINGS | {"data": str(data), "model": "small-cnn", "method": "pgd-at", "epochs": 1})

@@ -114,6 +114,7 @@ def test_a_folder_that_holds_another_run_is_not_taken_for_done(run_sweep, stand_
     assert [config.out for config in stand_in.trained] == [str(run.path), f"{run.path}-2"]
 
 
+@pytest.mark.slow
 def test_a_real_sweep_trains_evaluates_and_then_changes_nothing(run_sweep, tmp_path, monkeypatch):
     monkeypatch.setattr(shell, "set_up_process", lambda: None)
     text = "--method=pgd-at --epochs=1 --attack-steps=1 --eval-attack-steps=1 --epsilon=0.5 --attacks=fab-t"

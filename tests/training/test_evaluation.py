@@ -15,6 +15,8 @@ from exgrad_jax.runs.folder import Run
 from tests import toys
 from tests.training import runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def attacked(monkeypatch):

@@ -142,6 +142,7 @@ def test_a_doubtful_hook_gets_a_warning(data, tmp_path, capsys, objects, warning
     assert warning in said if warning else "Your" not in said
 
 
+@pytest.mark.slow
 def test_init_counts_the_test_images_that_its_run_trained_on_and_refuses_a_frozen_new_head(unbroken, tmp_path):
     seen, other = toys.stripes(), toys.stripes(seed=5)
     data = other | {"x_test": seen["x_train"][:24], "y_test": seen["y_train"][:24]}
@@ -166,6 +167,7 @@ def test_a_loss_costs_a_clean_pass_only_if_it_reads_the_clean_logits():
     assert costs == [2 * 10 + 3, 2 * 10 + 3 + 3]
 
 
+@pytest.mark.slow
 def test_init_keeps_the_weights_and_normalisation_and_exports_with_a_new_head(tmp_path):
     source = shutil.copytree(runs.FIXTURES / "format-2", tmp_path / "source")
     images = np.random.RandomState(0).randint(256, size=(40, 8, 8, 1), dtype=np.uint8)

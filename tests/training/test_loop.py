@@ -63,6 +63,7 @@ def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path,
     assert f"exgrad evaluate {tmp_path} --model={runs.MODEL}" in shown
 
 
+@pytest.mark.slow
 def test_fewer_images_than_a_batch_train_from_python(tmp_path):
     config = Config(out=tmp_path, epochs=2, method="pgd-at", select="val-margin", norm="l2")
     run = train(config, model=toys.Tiny(classes=4), data=toys.stripes(train=20, test=4))

@@ -21,6 +21,8 @@ from exgrad_jax.training.setup import prepare
 from tests import processes, toys
 from tests.training import runs
 
+pytestmark = pytest.mark.slow
+
 
 def stop_after(monkeypatch, config, steps, number=signal.SIGTERM):
     with monkeypatch.context() as patch, pytest.raises(Stopped, match=f"Step {steps} is saved") as stop:
@@ -166,7 +168,6 @@ def test_a_live_process_holds_the_folder_and_a_dead_one_does_not(data, tmp_path)
         assert (tmp_path / ".lock").exists()
 
 
-@pytest.mark.slow
 def test_kills_at_seeded_moments_change_nothing(data, unbroken, tmp_path):
     arguments = ["-m", "exgrad_jax", *runs.flags(data, tmp_path, checkpoint_minutes=0)]
     for epoch, delay in zip((1, 4), np.random.RandomState(0).uniform(0, 0.2, 2), strict=True):
