@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? ",cuda13" : ",cuda12") }')
 EXTRAS ?= dev$(CUDA)
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: run test test-slow test-peers check-device lint install peers
 

@@ -6,6 +6,8 @@ import pytest
 from exgrad_jax import evaluate, train
 from tests.faults import bars
 
+pytestmark = pytest.mark.slow
+
 CLEAN = {"model": bars.Linear(), "attacks": ["clean"]}
 
 

@@ -15,6 +15,8 @@ NETS = """
 import numpy as np
 from tests.faults.bars import Linear, UpsideDown
 
+pytestmark = pytest.mark.slow
+
 def Net(classes, image_shape, key):
     layer = {{"kernel": np.full((144, classes), {weight}, np.float32), "bias": np.zeros(classes, np.float32)}}
     return {module}(classes), {{"params": {{"Dense_0": layer}}}}

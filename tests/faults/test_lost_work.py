@@ -13,6 +13,8 @@ from exgrad_jax.cli import main
 from tests import processes
 from tests.faults import bars
 
+pytestmark = pytest.mark.slow
+
 ITS_OWN = {"model": bars.Linear(), "data": bars.arrays()}
 
 
@@ -37,7 +39,6 @@ def many_classes():
     return {"x_train": images, "y_train": labels, "x_test": images[:10] // 2, "y_test": labels[:10]}
 
 
-@pytest.mark.slow
 def test_an_evaluations_memory_does_not_grow_with_the_test_set(tmp_path):
     config = bars.config(tmp_path, epochs=1, batch_size=512, val_size=10, attack_steps=0)
     train(config, model=bars.Linear(20_000), data=many_classes())

@@ -11,6 +11,8 @@ from exgrad_jax import Config, load_model, train
 from exgrad_jax.backend import as_written
 from tests.faults import bars
 
+pytestmark = pytest.mark.slow
+
 IMAGES = bars.arrays()["x_test"][..., None] / np.float32(255)
 
 

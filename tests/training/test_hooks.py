@@ -24,11 +24,12 @@ from tests.training import runs
 from tests.training.test_devices import assert_matches, two_hosts
 from tests.training.test_resume import stop_after
 
+pytestmark = pytest.mark.slow
+
 OWN = {"method": "tests.hooks:MART_EXGRAD", "optimizer": "tests.hooks:lion", "attack": "tests.hooks:fgsm"}
 OWN |= {"learning_rate": 0.01, "attack_steps": 10, "freeze": "norm", "epsilon_warmup": (0.1, 0.5), "epochs": 3}
 
 
-@pytest.mark.slow
 def test_an_outside_mart_is_killed_resumes_bit_for_bit_and_has_its_own_row(data, unbroken, tmp_path):
     assert len(inspect.getsourcelines(hooks.mart_loss)[0]) < 15
     lines = []
@@ -48,7 +49,6 @@ def test_an_outside_mart_is_killed_resumes_bit_for_bit_and_has_its_own_row(data,
     assert float(rows["my MART"]["pgd"]) == whole.results()["pgd"]
 
 
-@pytest.mark.slow
 def test_every_hook_at_once_resumes_exactly_and_matches_on_several_devices(data, unbroken, tmp_path, monkeypatch):
     settings = OWN | {"init": str(unbroken.path), "response": "adjoint"}  # at this rate, probes magnify rounding
     whole = train(runs.config(data, tmp_path / "whole", **settings))
@@ -142,7 +142,6 @@ def test_a_doubtful_hook_gets_a_warning(data, tmp_path, capsys, objects, warning
     assert warning in said if warning else "Your" not in said
 
 
-@pytest.mark.slow
 def test_init_counts_the_test_images_that_its_run_trained_on_and_refuses_a_frozen_new_head(unbroken, tmp_path):
     seen, other = toys.stripes(), toys.stripes(seed=5)
     data = other | {"x_test": seen["x_train"][:24], "y_test": seen["y_train"][:24]}
@@ -167,7 +166,6 @@ def test_a_loss_costs_a_clean_pass_only_if_it_reads_the_clean_logits():
     assert costs == [2 * 10 + 3, 2 * 10 + 3 + 3]
 
 
-@pytest.mark.slow
 def test_init_keeps_the_weights_and_normalisation_and_exports_with_a_new_head(tmp_path):
     source = shutil.copytree(runs.FIXTURES / "format-2", tmp_path / "source")
     images = np.random.RandomState(0).randint(256, size=(40, 8, 8, 1), dtype=np.uint8)

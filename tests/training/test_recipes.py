@@ -32,6 +32,8 @@ from tests.training.test_step import (
     trainer,
 )
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = {"ema": 0.9, "schedule": "cosine", "warmup": 0.2, "label_smoothing": 0.1, "cutmix": True}
 
 
@@ -105,7 +107,6 @@ def test_a_batch_has_its_share_of_extra_images(data, tmp_path, ratio, count):
     assert np.array_equal(pixels[~white].mean((2, 3)).argmax(1), labels[~white])  # the brightest row is the label
 
 
-@pytest.mark.slow
 def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, tmp_path, monkeypatch):
     settings = EVERYTHING | {"extra_data": extra, "epochs": 3}
     whole = train(runs.config(data, tmp_path / "whole", **settings))
