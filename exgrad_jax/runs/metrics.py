@@ -24,9 +24,14 @@ def summarise(steps: Sequence[Sequence[float]]) -> EpochMetrics:
         known = np.array([step[place] for step in steps if math.isfinite(step[place])])
         parts: dict[str, Any] = {name: np.mean}
         if name in _WITH_SPREAD:
-            parts |= {f"{name}_min": np.min, f"{name}_max": np.max, f"{name}_below_zero": lambda v: np.mean(v < 0)}
+            parts |= {f"{name}_min": np.min, f"{name}_max": np.max, f"{name}_below_zero": _share_below_zero}
         line |= {key: float(reduce(known)) if len(known) else None for key, reduce in parts.items()}
     return line
+
+
+def _share_below_zero(values: np.ndarray) -> float:
+    # While the training epsilon is 0, the clean coefficient can be exactly 0, and rounding must not decide its sign.
+    return float(np.mean(values < -1e-4))
 
 
 def best_epoch(history: list[EpochMetrics], select: str, among: Container[int] | None = None) -> int | None:
