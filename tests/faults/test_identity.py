@@ -11,11 +11,11 @@ import pytest
 from exgrad_jax import evaluate, load_model, train
 from tests.faults import bars
 
+pytestmark = pytest.mark.slow
+
 NETS = """
 import numpy as np
 from tests.faults.bars import Linear, UpsideDown
-
-pytestmark = pytest.mark.slow
 
 def Net(classes, image_shape, key):
     layer = {{"kernel": np.full((144, classes), {weight}, np.float32), "bias": np.zeros(classes, np.float32)}}
