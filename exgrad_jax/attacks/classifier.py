@@ -44,7 +44,8 @@ class CompiledModel:
         self.batch_size, self.classes = self.program.out_avals[0].shape  # type: ignore[attr-defined]
         # Copying through the host detaches the weights from their devices. Otherwise each program would compile twice.
         exact_weights, weights = jax.device_put(jax.device_get([self.program.consts, fast.consts]))
-        self._exact = functools.partial(jax.jit(functools.partial(_forward, self.program.jaxpr)), exact_weights)
+        exact = backend.lane_jit(functools.partial(_forward, self.program.jaxpr))
+        self._exact = functools.partial(exact, exact_weights)
         self._forward = functools.partial(backend.lane_jit(functools.partial(_forward, fast.jaxpr)), weights)
         backward = backend.lane_jit(functools.partial(_backward, fast.jaxpr, precision), static_argnames="losses")
         self._backward = functools.partial(backward, weights)

@@ -55,7 +55,7 @@ class Devices:
             with sharding.mesh(self._mesh if self.is_cpu and self._mesh.size > 1 else None):
                 return function(*arguments)
 
-        on_others = {"xla_gpu_deterministic_ops": True} if deterministic else {}
+        on_others = processor.DETERMINISTIC if deterministic else {}
         return jax.jit(traced, compiler_options=cores.COMPILER_OPTIONS if self.is_cpu else on_others, **options)
 
     @property

@@ -2,9 +2,11 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 
+DETERMINISTIC: dict[str, Any] = {"xla_gpu_deterministic_ops": True}  # compiler options
 as_written = jax.make_user_context(False)  # if true, programs take an accelerator's plain form on a CPU too
 
 

@@ -62,7 +62,8 @@ def evaluate(
         if not is_own_data:
             console.warn("These are not the run's own test images, so its headline figures stay as they are.")
 
-        scorer = Scorer(trained.network, pgd, devices, min(batch_size or config.batch_size, count), seed)
+        size = min(batch_size or config.batch_size, count)
+        scorer = Scorer(trained.network, pgd, devices, size, seed, config.deterministic)
         evaluator = Evaluator(run, record, trained, test, count, scorer, console, batch_size)
         entry = evaluator.measure(attacks, count)
         is_own = is_best and is_own_data and (pgd.norm, pgd.threat.epsilon, seed) == (config.norm, config.epsilon, 0)

@@ -166,3 +166,11 @@ def test_every_pass_lowers_for_gpu_and_tpu(norm):
         return results
 
     assert jax.export.export(jax.jit(passes), platforms=("cuda", "tpu"))(batch).platforms == ("cuda", "tpu")
+
+
+def test_on_a_gpu_every_program_of_the_model_is_deterministic(monkeypatch):
+    asked, jit = [], jax.jit
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "jit", lambda f, **options: asked.append(options.get("compiler_options")) or jit(f))
+    CompiledModel(row_model(), jax.ShapeDtypeStruct((2, 10, 10, 3), np.float32))
+    assert asked == 3 * [{"xla_gpu_deterministic_ops": True}]
