@@ -34,9 +34,10 @@ def attack_batches(batch_size: int | None, count: int, image_shape: tuple[int, .
 
 
 def lane_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a lane's programs. A lane has a core to itself, so threads within its loops would only contend.
+    """`jax.jit` for the programs of a lane, which is one of the batches that an evaluation attacks side by side.
 
-    On a GPU they are always deterministic, since an attack is run again to recover the images behind its verdicts.
+    On a CPU a lane has a core to itself, so threads within its loops would only contend.
+    On a GPU its programs are deterministic, since an attack is run again to recover the images behind its verdicts.
     """
     on_cpu = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     on_others = processor.DETERMINISTIC if jax.default_backend() == "gpu" else None
