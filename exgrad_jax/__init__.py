@@ -8,7 +8,7 @@ __version__ = "0.4.0"
 # Each name loads on first use: the library needs no Flax or Orbax, and `exgrad --help` need not wait for them.
 _HOMES = {
     "PGD": "attacks.pgd",
-    "autoattack": "attacks.cascade",
+    "autoattack": "evaluation.autoattack",
     "awp_perturbation": "method.awp",
     "solve_coefficients": "method.coefficients",
     "cross_entropy": "method.losses",
@@ -27,16 +27,18 @@ _HOMES = {
     "train": "training.train",
     "load_model": "evaluation.trained",
     "evaluate": "evaluation.evaluate",
+    "export": "evaluation.export",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from exgrad_jax.attacks.cascade import autoattack as autoattack
     from exgrad_jax.attacks.pgd import PGD as PGD
     from exgrad_jax.backend.cores import use_all_cores as use_all_cores
     from exgrad_jax.data.dataset import Dataset as Dataset
     from exgrad_jax.data.sources import load_dataset as load_dataset
+    from exgrad_jax.evaluation.autoattack import autoattack as autoattack
     from exgrad_jax.evaluation.evaluate import evaluate as evaluate
+    from exgrad_jax.evaluation.export import export as export
     from exgrad_jax.evaluation.trained import load_model as load_model
     from exgrad_jax.method.awp import awp_perturbation as awp_perturbation
     from exgrad_jax.method.coefficients import solve_coefficients as solve_coefficients

@@ -8,9 +8,22 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+TIMM = "timm:"
+
 
 def is_built_in(name: str) -> bool:
     return ":" not in name
+
+
+def is_known(model: str) -> bool:
+    """Whether it is built in or in timm's own catalogue. Only such a model is built on a run folder's word."""
+    return is_built_in(model.removeprefix(TIMM)) and "/" not in model
+
+
+def is_pytorch(model: Any) -> bool:
+    """Whether it is a PyTorch module, or such a class. This imports nothing."""
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(model if isinstance(model, type) else type(model), torch.nn.Module)
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

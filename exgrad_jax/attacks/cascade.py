@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from exgrad_jax.attacks.attacker import Attacker, LazyImages
 from exgrad_jax.attacks.checks import square_warning
 from exgrad_jax.attacks.classifier import LogitsFn, batches
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.attacks.threat import Norm, Threat
+from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.attacks.verdicts import BROKEN, Verdicts
 
 _IMAGES_PER_READ = 64
@@ -34,35 +35,17 @@ class AutoAttackResult:
         return float(self.robust.mean())
 
 
-def autoattack(
+def run_cascade(
     logits_fn: LogitsFn,
     images: ArrayLike | LazyImages,
     labels: ArrayLike,
-    *,
-    epsilon: float,
-    norm: Norm = "linf",
-    batch_size: int | None = None,
-    seed: int = 0,
-    attacks: Iterable[str] = catalog.AUTOATTACK,
+    threat: Threat,
+    attacks: Iterable[str],
+    **options: Any,
 ) -> AutoAttackResult:
-    """Finds which images a model classifies correctly under APGD-CE, APGD-T, FAB-T and Square.
-
-    A robust image costs about 1900 gradient passes and 5900 forward passes; a broken one stops early.
-
-    Args:
-        logits_fn: maps a batch of images to `[batch, classes]` logits. It is deterministic, in inference mode, and
-            does its own normalisation.
-        images: `[N, height, width, channels]` in [0, 1].
-        labels: `[N]` class numbers.
-        epsilon: the radius in pixel units; on CIFAR usually `8 / 255` for "linf" and 0.5 for "l2".
-        norm: "linf" or "l2".
-        batch_size: images under attack at once; None picks it for the device and the image size.
-        seed: of the random starts and of Square.
-        attacks: those to run, always in the standard order.
-    """
-    threat = Threat(epsilon, norm)
+    """`exgrad_jax.autoattack` for a JAX function. `options` are those of `Attacker`."""
     stages = _checked_stages(attacks, threat)
-    attacker = Attacker(logits_fn, images, labels, threat, batch_size=batch_size, seed=seed)
+    attacker = Attacker(logits_fn, images, labels, threat, **options)
     correct = attacker.correct  # This checks every image.
     issued: list[str] = []
 
@@ -70,7 +53,7 @@ def autoattack(
         for message in messages:
             if message and message not in issued:
                 issued.append(message)
-                warnings.warn(message, stacklevel=3)
+                warnings.warn(message, stacklevel=4)
 
     warn(attacker.warnings)  # Warnings about the model should not wait for hours of attacks.
     everything, verdicts = np.arange(len(correct)), Verdicts(len(correct))

@@ -23,7 +23,7 @@ def with_products_in[T](dtype: Any, function: Callable[..., T]) -> Callable[...,
 
 def _in_dtype(dtype: Any, primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
     if primitive is core.primitives.jit_p and params["name"] == "_resize":
-        # jax.image.resize is made of matrix products, and may come before the model has normalised its pixels.
+        # Resizing is made of matrix products, and may come before the model has normalised its pixels.
         return functools.partial(primitive.bind, **params)
     if primitive.name not in PRODUCTS or not all(jnp.issubdtype(array.dtype, jnp.floating) for array in types):
         return None

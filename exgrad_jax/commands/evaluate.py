@@ -12,8 +12,8 @@ from exgrad_jax.commands import shell
 class Flags:
     """Measures a run's test accuracy. Verdicts are kept, so an evaluation goes on where an earlier one stopped."""
 
-    run: tyro.conf.Positional[str]
-    """The run folder."""
+    run: tyro.conf.Positional[str | None] = None
+    """The run folder. For a model that was trained elsewhere, leave it out and give --model and --data."""
     attacks: tuple[str, ...] = ("pgd", "apgd-ce", "apgd-t", "autoattack")
     """Some of clean, pgd, apgd-ce, apgd-t, fab-t, square and autoattack. Each is measured alone."""
     test_size: int | None = None
@@ -29,7 +29,7 @@ class Flags:
     bit_depth: int | None = None
     """The bits that the 16-bit images in --data really use. By default the run's own."""
     model: str | None = None
-    """module:factory, if the run trained a model of your own."""
+    """module:factory, if the run trained a model of your own. Without a run, that or timm:NAME."""
     batch_size: int | None = None
     """Images in a pass. It changes only speed and memory."""
     seed: int = 0
@@ -38,6 +38,20 @@ class Flags:
     """Writes the adversarial images to an .npz in the run folder."""
     distributed: str | None = None
     """auto joins the hosts of a TPU pod or MPI job; HOST:PORT,COUNT,INDEX joins by hand. srun needs neither."""
+    test_list: str | None = None
+    """A text file that names the image files to test on, one a line, as RobustBench's list for ImageNet does."""
+    out: str | None = None
+    """Without a run: the run folder to make. By default one under runs/."""
+    name: str | None = None
+    """Without a run: the model's row in reports."""
+    model_classes: str | None = None
+    """Without a run: a text file that names the model's logits in order. By default they are the data's classes."""
+    image_size: int | None = None
+    """Without a run: the side of the images that the model takes. For large files, by default timm's or 224."""
+    resize: tuple[int, ...] | None = None
+    """Without a run: the shorter side of a file before its centre is cut out. By default timm's, or 256 for 224."""
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None
+    """Without a run: how files are scaled. By default timm's, or bilinear."""
 
 
 @shell.plain_errors()

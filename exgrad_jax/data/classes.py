@@ -33,11 +33,26 @@ def in_order(names: Iterable[str], rules: int) -> tuple[str, ...]:
     return tuple(sorted(ordered, key=int) if rules > 1 and are_numbers(ordered) else ordered)
 
 
+def read_names(flag: str, path: str | Path) -> list[str]:
+    """The lines of a text file, without the empty ones."""
+    text = local_path(flag, path).read_text(encoding="utf-8-sig", errors="replace")
+    return [canonical(line.strip()) for line in text.splitlines() if line.strip()]
+
+
+def read_class_order(classes: str | Path | Sequence[str]) -> tuple[str, ...]:
+    """The names of a model's logits, given as they are or in a file."""
+    names = read_names("--model-classes", classes) if isinstance(classes, str | Path) else list(map(str, classes))
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise ValueError(
+            f"--model-classes must name each of the model's classes once, one a line. It has {some(names)}."
+        )
+    return tuple(names)
+
+
 def choose(classes: tuple[str, ...], class_list: str | Path | None, class_count: int | None) -> tuple[str, ...]:
     """The classes to keep, in the source's own order."""
     if class_list is not None:
-        text = local_path("--class-list", class_list).read_text(encoding="utf-8-sig", errors="replace")
-        names = {canonical(line.strip()) for line in text.splitlines()} - {""}
+        names = set(read_names("--class-list", class_list))
         if missing := sorted(names - set(classes)):
             raise ValueError(
                 f"{class_list}: the data has no class {missing[0]!r} ({len(missing)} unknown in all). "

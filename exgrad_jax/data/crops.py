@@ -1,7 +1,7 @@
-"""The box of torchvision's RandomResizedCrop, in NumPy for files on the host and in JAX for arrays on the device."""
+"""Which part of an image the network sees."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 _TRIES = 10
 _LEAST_AREA = 0.08
@@ -9,9 +9,26 @@ _WIDEST = 4 / 3
 DRAWS = 2 * _TRIES + 2
 
 
+class Framing(NamedTuple):
+    """How an image file is scaled before its centre is cut out."""
+
+    # The shorter side, or the height and the width. By default the crop is as large as the image allows.
+    resize: tuple[int, ...] = ()
+    interpolation: str = "bilinear"
+
+    @classmethod
+    def of(cls, resize: Any, interpolation: str | None) -> "Framing":
+        sides = (resize,) if isinstance(resize, int) else tuple(resize or ())
+        return cls(sides, interpolation or "bilinear")
+
+
+DEFAULT_FRAMING = Framing()
+
+
 def random_box(draws: Any, height: int, width: int) -> tuple[Any, Any, Any, Any]:
     """Top, left, height and width in whole pixels, from `DRAWS` uniform numbers in [0, 1).
 
+    This is torchvision's RandomResizedCrop, in NumPy for files on the host and in JAX for arrays on the device.
     The box is the first of ten that fits, with 8% to 100% of the area and a log-uniform aspect from 3/4 to 4/3.
     If none fits, it is the largest central box with such an aspect.
     """

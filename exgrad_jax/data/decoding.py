@@ -6,7 +6,7 @@ import sys
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from exgrad_jax.data.crops import random_box
+from exgrad_jax.data.crops import DEFAULT_FRAMING, Framing, random_box
 from exgrad_jax.data.limits import MAX_FILE_PIXELS
 
 Box = tuple[float, float, float, float]
@@ -48,16 +48,21 @@ def whole(content: bytes, channels: int, bit_depth: int = 16) -> np.ndarray:
     return np.atleast_3d(np.asarray(_shown(_open(content), content, channels, bit_depth)))
 
 
-def cropped(content: bytes, shape: Shape, draws: np.ndarray | None, bit_depth: int = 16) -> np.ndarray:
+def cropped(
+    content: bytes, shape: Shape, draws: np.ndarray | None, bit_depth: int = 16, framing: Framing = DEFAULT_FRAMING
+) -> np.ndarray:
     """The centre crop, or the random box that `draws` determine, resized to `shape`."""
     image, size = _open(content), (shape[1], shape[0])
+    resampling = Image.Resampling[framing.interpolation.upper()]
+    if draws is None and framing.resize:
+        return _resized_then_cropped(_shown(image, content, shape[2], bit_depth), size, framing.resize, resampling)
     is_upright_jpeg = image.format in ("JPEG", "MPO") and _orientation(image) == 1
     if is_upright_jpeg:
         box = _draft(image, _box(image.size, size, draws), max(size))
     shown = _shown(image, content, shape[2], bit_depth)
     if not is_upright_jpeg:
         box = _box(shown.size, size, draws)
-    return np.atleast_3d(np.asarray(shown.resize(size, Image.Resampling.BILINEAR, box)))
+    return np.atleast_3d(np.asarray(shown.resize(size, resampling, box)))
 
 
 def resized(pixels: np.ndarray, side: int) -> np.ndarray:
@@ -65,6 +70,18 @@ def resized(pixels: np.ndarray, side: int) -> np.ndarray:
     box = _box((pixels.shape[1], pixels.shape[0]), (side, side), None)
     planes = (Image.fromarray(plane) for plane in pixels.transpose(2, 0, 1))
     return np.stack([np.asarray(plane.resize((side, side), Image.Resampling.BILINEAR, box)) for plane in planes], -1)
+
+
+def _resized_then_cropped(
+    image: Image.Image, size: tuple[int, int], resize: tuple[int, ...], resampling: Image.Resampling
+) -> np.ndarray:
+    """Pixel for pixel as torchvision's Resize and CenterCrop, since published figures rest on those."""
+    width, height = resize[::-1] if len(resize) == 2 else (resize[0] * side // min(image.size) for side in image.size)
+    if width * height > MAX_FILE_PIXELS:
+        raise ValueError(f"resized, it would have {width:,} x {height:,} pixels")
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
+    cut = image.resize((width, height), resampling).crop((left, top, left + size[0], top + size[1]))
+    return np.atleast_3d(np.asarray(cut))
 
 
 def _open(content: bytes) -> ImageFile.ImageFile:

@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from exgrad_jax.data import cache, decoding
+from exgrad_jax.data.crops import DEFAULT_FRAMING, Framing
 from exgrad_jax.data.dataset import RULES, Split, default_workers, digest
 from exgrad_jax.data.decoding import Shape
 
@@ -53,6 +54,7 @@ class Encoded:
     bit_depth: int = 16
     rules: int = RULES
     known_facts: np.ndarray | None = None
+    framing: Framing = DEFAULT_FRAMING
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,7 +69,7 @@ class Encoded:
 
         def fill(row: int) -> None:
             own_draws = None if draws is None else draws[row]
-            images[row] = self.apply(decoding.cropped, row, self.image_shape, own_draws, self.bit_depth)
+            images[row] = self.apply(decoding.cropped, row, self.image_shape, own_draws, self.bit_depth, self.framing)
 
         _for_each(fill, np.arange(len(images)), threads)
         return images
@@ -77,7 +79,8 @@ class Encoded:
 
     def identity(self) -> bytes:
         if self.rules > 1:
-            return self.digests().tobytes() + bytes([self.bit_depth])
+            framing = b"" if self.framing == DEFAULT_FRAMING else repr(tuple(self.framing)).encode()
+            return self.digests().tobytes() + bytes([self.bit_depth]) + framing
         hashed = hashlib.sha256()
         for index in self.indices:
             hashed.update(f"{self.records.old_identity(index)}\n".encode(errors="surrogateescape"))

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from exgrad_jax.data import layout
-from exgrad_jax.data.classes import canonical, choose, in_order, some
+from exgrad_jax.data.classes import canonical, choose, in_order, read_names, some
 from exgrad_jax.data.dataset import RULES, Split, digest
-from exgrad_jax.data.encoded import Encoded
+from exgrad_jax.data.encoded import Encoded, files_of
 from exgrad_jax.data.limits import MAX_FILE_BYTES
 from exgrad_jax.data.splits import Source
 
@@ -71,6 +71,26 @@ def read_test_folder(root: Path, known: Collection[str]) -> Source:
     if not len(split := _split(parts[part], images, classes)):
         raise layout.refusal(root, "has class folders with no test images in them")
     return Source(root.resolve().name, classes, {"test" if part == "all" else part: split}, warnings=tuple(warnings))
+
+
+def listed(split: Split, test_list: str | Path) -> Split:
+    """The files that a list names, each by the end of its path: as class/file, or by its name if no other has that."""
+    records, rows = files_of(split).records, collections.defaultdict(list)
+    for row, index in enumerate(files_of(split).indices):
+        parts = Path(canonical(records.name(index))).parts
+        rows[parts[-1]].append((row, parts))
+    chosen: dict[int, None] = {}
+    for line in read_names("--test-list", test_list):
+        end = Path(line.replace("\\", "/")).parts or (line,)
+        found = [row for row, parts in rows.get(end[-1], ()) if parts[-len(end) :] == end]
+        if len(found) != 1 or found[0] in chosen:
+            cause = "matches no test image" if not found else "matches several" if found[1:] else "is listed twice"
+            example = "/".join(Path(records.name(0)).parts[-2:])
+            raise ValueError(f"{test_list}: {line[:80]!r} {cause}. List one file a line, in UTF-8, such as {example}.")
+        chosen[found[0]] = None
+    if not chosen:
+        raise ValueError(f"{test_list} names no image.")
+    return split.take(np.sort(list(chosen)))
 
 
 def _images_by_class(root: Path, parent: Path, seen: dict[Path, Path]) -> ImagesByClass:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from exgrad_jax.data import arrays, cifar, depth, download, formats
-from exgrad_jax.data.classes import choose, keep, match, relabelled, some
+from exgrad_jax.data.classes import are_numbers, choose, keep, match, relabelled, some
+from exgrad_jax.data.crops import DEFAULT_FRAMING, Framing
 from exgrad_jax.data.dataset import RULES, Dataset, Split
 from exgrad_jax.data.limits import check_bytes, check_side
 from exgrad_jax.data.splits import PART_NAMES, Source, divide, in_sample_order, sample_order
@@ -27,12 +28,15 @@ def load_dataset(
     class_list: str | Path | None = None,
     class_count: int | None = None,
     bit_depth: int | None = None,
+    resize: int | tuple[int, int] | None = None,
+    interpolation: str | None = None,
 ) -> Dataset:
     """Reads `"digits"`, `"cifar10"`, `"cifar100"`, `"tfds:NAME"`, a path, or a mapping with the keys of an `.npz`.
 
     The sizes are numbers of images, and `test_size=N` gives the first N of the whole test part. `image_size` is
     the side of the square that every image is brought to. `bit_depth` is the number of bits that 16-bit images
-    use, such as 12. docs/data.md has the details.
+    use, such as 12. Image files are scaled to `resize`, by `interpolation`, before that square is cut from their
+    centre. docs/data.md has the details.
     """
     dataset = read_dataset(
         source,
@@ -43,6 +47,7 @@ def load_dataset(
         class_list=class_list,
         class_count=class_count,
         bit_depth=bit_depth,
+        framing=Framing.of(resize, interpolation),
     )
     for warning in dataset.warnings:
         warnings.warn(warning, stacklevel=2)
@@ -61,6 +66,7 @@ def read_dataset(
     bit_depth: int | None = None,
     classes: Sequence[str] | None = None,
     rules: int = RULES,
+    framing: Framing = DEFAULT_FRAMING,
 ) -> Dataset:
     """`load_dataset`, with the warnings left in the result. A stored run passes its own `classes` and `rules`.
 
@@ -70,7 +76,7 @@ def read_dataset(
     for flag, count in counts.items():
         if count is not None and count < 1:
             raise ValueError(f"--{flag}={count} must be at least 1. Leave it out for the default.")
-    _check_options(image_size, bit_depth)
+    _check_options(image_size, bit_depth, framing)
     source = _locate(source)
     if folder := _image_folder(source):
         from exgrad_jax.data.folders import read_folders
@@ -88,8 +94,9 @@ def read_dataset(
         return divide(found, train_size, val_size, test_size, rules)
 
     if found.parts["train"].pixels is None:
-        dataset = _from_files(found, divided, image_size, bit_depth, rules)
+        dataset = _from_files(found, divided, image_size, bit_depth, rules, framing)
     else:
+        check_has_no_framing(found.name, framing)
         _check_needs_depth(found.name, bit_depth, found.has_16_bits)
         dataset = divided(found)
         if image_size is not None:
@@ -107,26 +114,28 @@ def read_test_set(
     bit_depth: int | None = None,
     class_subset: bool = False,
     image_size: int | None = None,
+    framing: Framing = DEFAULT_FRAMING,
+    test_list: str | Path | None = None,
 ) -> tuple[Split, list[str]]:
     """All of a source's test images, in sample order, for a model with these `classes` and `image_shape`; and warnings.
 
     Classes are matched by name. `class_subset` means that the model was trained on only some of the classes, so
     the others are dropped. `image_size` means that its training images were resized, so arrays are resized too.
+    `test_list` is a file that names the image files to keep.
     """
-    _check_options(image_size, bit_depth)
+    _check_options(image_size, bit_depth, framing)
+    found, part = _find_test_part(source, classes, bit_depth)
+    test = found.parts[part]
     if isinstance(source, Dataset):
-        test = source.test.take(sample_order(source.test.labels))
-        found = Source(source.name, source.classes, {"test": test}, ordered=True)
         bit_depth = getattr(test.store, "bit_depth", None)  # Streamed files keep the depth they were loaded with.
-    elif folder := _image_folder(source := _locate(source)):
-        from exgrad_jax.data.folders import read_test_folder
+    if test_list:
+        from exgrad_jax.data.folders import listed
 
-        found = read_test_folder(folder, classes)
-    else:
-        found = _read(source, bit_depth, test_only=True)
-    part = next(part for part in ("test", "val", "train") if part in found.parts)
-    new_labels, notes = match(found.name, found.classes, found.parts[part].labels, classes, class_subset)
-    test = relabelled(found.parts[part], new_labels)
+        if isinstance(source, Dataset) or not _image_folder(_locate(source)):
+            raise ValueError(f"--test-list names image files, but {found.name} is not a folder of them.")
+        test, part = listed(test, test_list), "test"
+    new_labels, notes = match(found.name, found.classes, test.labels, classes, class_subset)
+    test = relabelled(test, new_labels)
     if part == "train":
         test = divide(Source(found.name, tuple(classes), {"train": test}), None, None, None, RULES).test
         notes.append(f"{found.name} has no test split, so the {len(test):,} images that training holds out are used.")
@@ -135,13 +144,71 @@ def read_test_set(
 
     height, width, channels = image_shape
     if test.pixels is None:
-        test, more = _fit_files(found.name, test, (height, width, channels), image_size, bit_depth)
+        test, more = _fit_files(found.name, test, (height, width, channels), image_size, bit_depth, framing)
     else:
         test, more = _fit_arrays(found.name, test, (height, width, channels), image_size), []
     return _read_only(test), [*found.warnings, *notes, *more]
 
 
-def _check_options(image_size: int | None, bit_depth: int | None) -> None:
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What a source's test images are like, for a model that has no run to say what it takes."""
+
+    name: str
+    classes: tuple[str, ...]
+    shape: tuple[int, ...] | None  # if the images all have one, and are small
+    has_files: bool
+
+    def shape_at(self, side: int | None) -> tuple[int, ...]:
+        """Files that are resized are always read in colour."""
+        if self.shape and not (side and self.has_files):
+            return (side, side, self.shape[2]) if side else self.shape
+        return side or 0, side or 0, 3
+
+    def fits(self, classes: Sequence[str]) -> bool:
+        """Whether they can be matched to these classes, by name or by place."""
+        return bool(set(self.classes) & set(classes)) or (
+            len(self.classes) == len(classes) and are_numbers(self.classes)
+        )
+
+
+def survey_test_set(source: Data | Dataset, bit_depth: int | None = None) -> Survey:
+    from exgrad_jax.data import encoded
+
+    found, part = _find_test_part(source, (), bit_depth)
+    test = found.parts[part]
+    if test.pixels is not None:
+        return Survey(found.name, found.classes, test.pixels.shape[1:], False)
+    return Survey(found.name, found.classes, encoded.held_shape([test]) if encoded.may_be_held([test]) else None, True)
+
+
+def check_has_no_framing(name: str, framing: Framing) -> None:
+    if framing != DEFAULT_FRAMING:
+        raise ValueError(f"--resize and --interpolation are for image files, but {name} holds arrays. Leave them out.")
+
+
+def _find_test_part(source: Data | Dataset, classes: Sequence[str], bit_depth: int | None) -> tuple[Source, str]:
+    if isinstance(source, Dataset):
+        test = source.test.take(sample_order(source.test.labels))
+        found = Source(source.name, source.classes, {"test": test}, ordered=True)
+    elif folder := _image_folder(source := _locate(source)):
+        from exgrad_jax.data.folders import read_test_folder
+
+        found = read_test_folder(folder, classes)
+    else:
+        found = _read(source, bit_depth, test_only=True)
+    return found, next(part for part in ("test", "val", "train") if part in found.parts)
+
+
+def _check_options(image_size: int | None, bit_depth: int | None, framing: Framing) -> None:
+    for side in framing.resize:
+        check_side("--resize", side)
+    if framing != DEFAULT_FRAMING and not image_size:
+        raise ValueError("--resize and --interpolation need --image-size, the side of the crop, such as 224.")
+    if len(framing.resize) > 2 or any(side < (image_size or 0) for side in framing.resize):
+        raise ValueError(
+            f"--resize={framing.resize} must be one side or two, no smaller than --image-size={image_size}."
+        )
     if image_size is not None:
         check_side("--image-size", image_size)
     if bit_depth is not None and not 1 <= bit_depth <= 16:
@@ -196,7 +263,12 @@ def _read(source: Data, bit_depth: int | None, test_only: bool = False) -> Sourc
 
 
 def _from_files(
-    found: Source, divided: Callable[[Source], Dataset], image_size: int | None, bit_depth: int | None, rules: int
+    found: Source,
+    divided: Callable[[Source], Dataset],
+    image_size: int | None,
+    bit_depth: int | None,
+    rules: int,
+    framing: Framing,
 ) -> Dataset:
     """The data set with its image files checked, and either decoded into memory or ready to stream."""
     from exgrad_jax.data import encoded
@@ -208,7 +280,7 @@ def _from_files(
         parts = {name: encoded.inspected(part) for name, part in parts.items()}
         found, held = dataclasses.replace(found, parts=found.parts | parts), encoded.held_shape(parts.values())
     shape = held or ((image_size, image_size, 3) if image_size else encoded.STREAMED_SHAPE)
-    options = {"image_shape": shape, "bit_depth": bit_depth or 16, "rules": rules}
+    options = {"image_shape": shape, "bit_depth": bit_depth or 16, "rules": rules, "framing": framing}
     dataset = _map(divided(found), lambda split: encoded.configured(split, **options))
     if rules > 1:
         dataset = _map(dataset, encoded.inspected)
@@ -220,14 +292,15 @@ def _from_files(
 
 
 def _fit_files(
-    name: str, test: Split, shape: tuple[int, int, int], image_size: int | None, bit_depth: int | None
+    name: str, test: Split, shape: tuple[int, int, int], image_size: int | None, bit_depth: int | None, framing: Framing
 ) -> tuple[Split, list[str]]:
     """Test files brought to a model's image shape, and warnings."""
     from exgrad_jax.data import encoded
 
     if shape[2] not in (1, 3):
         raise ValueError(f"{name} has image files, which give 1 or 3 channels, but the model takes {shape}.")
-    test = encoded.inspected(encoded.configured(test, image_shape=shape, bit_depth=bit_depth or 16, rules=RULES))
+    options = {"image_shape": shape, "bit_depth": bit_depth or 16, "rules": RULES, "framing": framing}
+    test = encoded.inspected(encoded.configured(test, **options))
     notes = depth.check_files(name, encoded.peaks([test]), bit_depth)
     shapes = encoded.files_of(test).facts["shape"]
     if shapes[:, 2].max() > shape[2]:

@@ -9,8 +9,10 @@ from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.backend.devices import Devices, memory_advice
 from exgrad_jax.backend.hosts import joined
 from exgrad_jax.console import Console, threat_text
+from exgrad_jax.data.classes import some
 from exgrad_jax.evaluation.evaluator import Evaluator
 from exgrad_jax.evaluation.images import open_test_set
+from exgrad_jax.evaluation.outside import Outside
 from exgrad_jax.evaluation.scoring import Scorer
 from exgrad_jax.evaluation.trained import open_trained, shared_record
 from exgrad_jax.runs.config import flag
@@ -23,7 +25,7 @@ _MOST_CLASSES_SHOWN = 20
 
 
 def evaluate(
-    run_dir: str | os.PathLike[str],
+    run_dir: str | os.PathLike[str] | None = None,
     *,
     attacks: Sequence[str] = HEADLINE,
     test_size: int | None = None,
@@ -37,27 +39,51 @@ def evaluate(
     seed: int = 0,
     save_adversarial: bool = False,
     distributed: str | None = None,
+    test_list: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    model_classes: str | os.PathLike[str] | Sequence[str] | None = None,
+    image_size: int | None = None,
+    resize: int | Sequence[int] | None = None,
+    interpolation: str | None = None,
 ) -> Evaluation:
-    """Measures a run's test accuracy, adds it to results.json and returns that entry. See `exgrad evaluate --help`."""
-    run, attacks = Run(run_dir), read_attacks(attacks)
+    """Measures a run's test accuracy, adds it to results.json and returns that entry. See `exgrad evaluate --help`.
+
+    Without `run_dir`, it measures a `model` that was trained elsewhere on `data`, and makes `out` its run folder.
+    """
+    attacks = read_attacks(attacks)
+    own: dict[str, Any] = {"out": out, "name": name}
+    own |= {"image_size": image_size, "resize": resize, "interpolation": interpolation}
+    for setting, value in (own | {"model_classes": model_classes}).items():
+        if run_dir is not None and value is not None:
+            raise ValueError(f"{flag(setting)} is for a model without a run folder. A run has its own.")
     if (batch_size is not None and batch_size < 1) or not 0 <= seed < 2**32:
         raise ValueError("--batch-size must be 1 or more, and --seed from 0 to 2**32 - 1.")
     with joined(distributed), memory_advice("Use a smaller --batch-size."), contextlib.ExitStack() as held:
         devices = Devices()
-        record, console = shared_record(run, devices), Console(quiet=not devices.is_primary)
+        console, outside = Console(quiet=not devices.is_primary), None
+        if run_dir is None:
+            own |= {"norm": norm, "epsilon": epsilon, "bit_depth": bit_depth}
+            outside = Outside.open(model, data, test_list, model_classes, devices, **own)
+        run = outside.run if outside else Run(run_dir or ".")
+        record = outside.record if outside else shared_record(run, devices)
         config, pgd = record.config, _pgd(record, norm, epsilon)
         devices.on_primary(lambda: held.enter_context(run.locked()))
-        trained, test = open_trained(run, checkpoint, model, hosts=devices), open_test_set(record, data, bit_depth)
+        trained = outside.trained if outside else open_trained(run, checkpoint, model, hosts=devices)
+        test = outside.test if outside else open_test_set(record, data, bit_depth, test_list)
         is_own_data = test.fingerprint == record.dataset.fingerprint["test"]
         count = len(test.sample(config.test_size if test_size is None and is_own_data else test_size))
         asked = {"data": test.fingerprint, "test_size": count, "attacks": attacks, "checkpoint": checkpoint}
         asked |= {"norm": pgd.norm, "epsilon": pgd.threat.epsilon, "seed": seed}
         _check_hosts_agree(devices, asked | {"batch_size": batch_size, "save_adversarial": save_adversarial})
 
+        if outside:
+            devices.on_primary(outside.store)
+
         is_best = devices.on_primary(lambda: _is_best(run, trained.checkpoint))
-        chosen = f", chosen by {SELECTION[config.select]}" if is_best else ""
-        console.say(f"{run.path}: checkpoint {trained.checkpoint}{chosen}; {count:,} test images on {devices}")
-        if not devices.on_primary(run.is_finished):
+        about = _describe(record, trained.checkpoint, is_best)
+        console.say(f"{run.path}: {about}; {count:,} test images on {devices}")
+        if not (record.outside or devices.on_primary(run.is_finished)):
             console.warn("This run has not finished training.")
         if not is_own_data:
             console.warn("These are not the run's own test images, so its headline figures stay as they are.")
@@ -66,8 +92,12 @@ def evaluate(
         scorer = Scorer(trained.network, pgd, devices, size, seed, config.deterministic)
         evaluator = Evaluator(run, record, trained, test, count, scorer, console, batch_size)
         entry = evaluator.measure(attacks, count)
-        is_own = is_best and is_own_data and (pgd.norm, pgd.threat.epsilon, seed) == (config.norm, config.epsilon, 0)
-        headline = evaluator.setting | {"chosen_by": config.select} if is_own else {}
+        headline = {}
+        if is_best and is_own_data and (pgd.norm, pgd.threat.epsilon) == (config.norm, config.epsilon):
+            if record.outside and (seed == 0 or not devices.on_primary(run.is_finished)):
+                headline = evaluator.setting | {"finished": True}
+            elif seed == 0:
+                headline = evaluator.setting | {"chosen_by": config.select}
         devices.on_primary(lambda: evaluator.publish([entry], **headline))
         show_evaluations(console, [entry], by_class=True)
         if save_adversarial:
@@ -76,6 +106,16 @@ def evaluate(
             f"The results are in {run.path / 'results.json'}, and each image's verdict in {evaluator.store.path}"
         )
         return devices.on_primary(lambda: entry)
+
+
+def _describe(record: RunRecord, checkpoint: str, is_best: bool) -> str:
+    config = record.config
+    if not record.outside:
+        return f"checkpoint {checkpoint}" + (f", chosen by {SELECTION[config.select]}" if is_best else "")
+    size = " x ".join(map(str, record.dataset.image_shape))
+    if config.resize:
+        size += f", cut from a {config.interpolation or 'bilinear'} resize to {' x '.join(map(str, config.resize))}"
+    return f"{record.method_name} on images of {size}, with logits for {some(record.classes)}"
 
 
 def _pgd(record: RunRecord, norm: str | None, epsilon: float | None) -> PGD:

@@ -35,6 +35,10 @@ _SECONDS_BETWEEN_SAVES = 15
 _EXAMPLES = 8
 _RECHECKED_IMAGES = 256
 _CLEAR_MARGIN = 0.01  # of the typical margin; rounding cannot change the verdict on such an image
+_NEAR_CHANCE = (
+    "The clean accuracy is near that of guessing. Check that the model has its trained weights, that it takes pixels "
+    "in [0, 1] and normalises them itself, and that its logits are in the order of the classes (--model-classes)."
+)
 
 
 class Evaluator:
@@ -53,6 +57,7 @@ class Evaluator:
     ) -> None:
         self._run, self._classes, self._trained, self._test = run, record.classes, trained, test
         self._scorer, self._devices, self._console = scorer, scorer.devices, console
+        self._is_outside, self._chance = record.outside, 100 / len(record.classes)
         threat, labels = scorer.attack.threat, test.split.labels
         self.setting: dict[str, Any] = {
             "checkpoint": trained.checkpoint,
@@ -123,6 +128,8 @@ class Evaluator:
         if self._devices.is_primary and (leaked := int(self._also_in_training[sample].sum())):
             warnings.append(leak_warning(leaked, count))
             entry["also_in_training"] = leaked
+        if self._is_outside and entry["clean"] is not None and entry["clean"] < self._chance + 10:
+            warnings.append(_NEAR_CHANCE)
         if revised := {name: version for name, version in results.attack_versions().items() if version > 1}:
             entry["attack_versions"] = revised
         about = {"pgd_steps": self._scorer.attack.steps, "standard": len(self._classes) >= DLR_CLASSES}

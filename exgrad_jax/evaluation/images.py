@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from exgrad_jax.attacks.classifier import batches
+from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.dataset import RULES, Dataset, Split, pixel_digests
 from exgrad_jax.data.extra import Extra
 from exgrad_jax.data.sources import read_dataset, read_test_set
 from exgrad_jax.data.splits import sample_order
+from exgrad_jax.models.network import open_timm
 from exgrad_jax.runs import files
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run
@@ -57,10 +59,8 @@ def open_dataset(config: Config, data: Any = None, classes: Sequence[str] | None
     """The data of a config, or `data` in its place, with the whole test set."""
     if isinstance(data, Dataset):
         return data
-    if data is None and config.data.startswith(FROM_PYTHON):
-        raise ValueError("This run's data was passed from Python. Give it again: --data=PATH, or data=... in Python.")
     return read_dataset(
-        config.data if data is None else data,
+        _source(config, data),
         train_size=config.train_size,
         val_size=config.val_size,
         image_size=config.image_size,
@@ -69,22 +69,42 @@ def open_dataset(config: Config, data: Any = None, classes: Sequence[str] | None
         class_count=None if config.class_list else config.class_count,
         classes=classes,
         rules=rules,
+        framing=Framing.of(config.resize, config.interpolation),
     )
 
 
-def open_test_set(record: RunRecord, data: Any = None, bit_depth: int | None = None) -> EvaluationSet:
-    """The run's own test images if `data` holds them. Otherwise all the test images in `data`."""
-    config = record.config.updated(bit_depth=bit_depth or record.config.bit_depth)
-    with contextlib.suppress(*[] if data is None else [ValueError, OSError]):  # other data need not be fit to train on
-        dataset = open_dataset(config, data, record.classes, record.dataset.rules)
-        is_same = dataset.classes == record.classes and dataset.test.fingerprint() == record.dataset.fingerprint["test"]
-        if is_same:
-            return EvaluationSet.of(dataset)
-    if data is None:
+def with_timm_framing(config: Config) -> Config:
+    """The config, with the size and the crop that its timm model expects wherever it gives none."""
+    framing = open_timm(config.model).framing(config.image_size)
+    return config.updated(**{name: getattr(config, name) or own for name, own in framing.items()})
+
+
+def open_test_set(
+    record: RunRecord, data: Any = None, bit_depth: int | None = None, test_list: Any = None
+) -> EvaluationSet:
+    """The run's own test images if `data` holds them. Otherwise all the test images in `data`, or those listed."""
+    record, own = record.with_config(bit_depth=bit_depth or record.config.bit_depth), record.dataset
+    config, is_other = record.config, data is not None or bool(test_list)
+    if record.outside or test_list:
+        test = other_test_set(record, _source(config, data), test_list or (own.test_list if data is None else None))
+        if is_other or test.fingerprint == own.fingerprint["test"]:
+            return test
+    else:
+        with contextlib.suppress(*[ValueError, OSError] if is_other else []):  # other data need not be fit to train on
+            dataset = open_dataset(config, data, record.classes, own.rules)
+            if dataset.classes == record.classes and dataset.test.fingerprint() == own.fingerprint["test"]:
+                return EvaluationSet.of(dataset)
+    if not is_other:
         raise ValueError(
             f"The test images in {config.data} have changed since the run. Give the original ones with --data, or "
             "name these with --data to evaluate on them all the same."
         )
+    return other_test_set(record, data)
+
+
+def other_test_set(record: RunRecord, data: Any, test_list: Any = None) -> EvaluationSet:
+    """The test images in `data`, matched to the run's classes and brought to its shape."""
+    config = record.config
     split, warnings = read_test_set(
         data,
         classes=record.classes,
@@ -92,10 +112,19 @@ def open_test_set(record: RunRecord, data: Any = None, bit_depth: int | None = N
         image_size=config.image_size,
         bit_depth=config.bit_depth,
         class_subset=bool(config.class_list or config.class_count),
+        framing=Framing.of(config.resize, config.interpolation),
+        test_list=test_list,
     )
-    if split.fingerprint() == record.dataset.fingerprint["test"]:  # the same images with the same labels leave no doubt
+    # The images and labels that a run was trained beside leave no doubt.
+    if not record.outside and split.fingerprint() == record.dataset.fingerprint["test"]:
         warnings = []
     return EvaluationSet(split, split.fingerprint(), np.arange(len(split)), tuple(warnings))
+
+
+def _source(config: Config, data: Any) -> Any:
+    if data is None and config.data.startswith(FROM_PYTHON):
+        raise ValueError("This run's data was passed from Python. Give it again: --data=PATH, or data=... in Python.")
+    return config.data if data is None else data
 
 
 def training_hashes(dataset: Dataset, extra: Extra | None) -> np.ndarray:
@@ -122,7 +151,8 @@ def also_in_training(run: Run, test: EvaluationSet) -> np.ndarray:
         store_training_hashes(run, training_hashes(test.dataset, None))
     hashes = stored_training_hashes(run)
     found = np.isin(test.split.digests(), hashes)
-    if not test.dataset and test.split.pixels is None:  # the run may have hashed its files' pixels, not their bytes
+    if len(hashes) and not test.dataset and test.split.pixels is None:
+        # The run may have hashed its files' pixels, not their bytes.
         for part in batches(np.arange(len(found)), _DECODED_AT_ONCE):
             found[part] |= np.isin(pixel_digests(test.split.images(part)), hashes)
     return found

@@ -12,7 +12,7 @@ import numpy as np
 
 from exgrad_jax.backend import programs
 from exgrad_jax.backend.devices import Devices
-from exgrad_jax.imports import is_built_in
+from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.runs.checkpoints import Checkpoint, digest, named
 from exgrad_jax.runs.fingerprint import FLOAT32_ROUNDING, Fingerprint, jitter, noise
@@ -73,13 +73,13 @@ def open_trained(
     With `hosts`, the first of them reads the folder for all.
     """
     record = shared_record(run, hosts) if hosts else run.record()
-    if model is None and not is_built_in(record.model):
+    if model is None and not is_known(record.model):
         hint = "module:factory" if record.model.startswith(FROM_PYTHON) else record.model
         raise ValueError(
             f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
-    network, shape = network_for(record, model), record.dataset.image_shape
+    network, shape = network_for(record, model, pretrained=False), record.dataset.image_shape
 
     def load() -> tuple[Weights, tuple[str, dict[str, Any]]]:
         checkpoint = run.checkpoint(which)
@@ -103,10 +103,13 @@ def shared_record(run: Run, hosts: Devices) -> RunRecord:
     return RunRecord.from_json(hosts.on_primary(lambda: run.record().to_json()))
 
 
-def network_for(record: RunRecord, model: Any = None) -> Network:
+def network_for(record: RunRecord, model: Any = None, **options: bool) -> Network:
+    """`options` are those of `make_network`."""
     config, data = record.config, record.dataset
     model = record.model if model is None else model
-    return make_network(model, len(record.classes), data.image_shape, data.moments, config.seed, str(config.activation))
+    return make_network(
+        model, len(record.classes), data.image_shape, data.moments, config.seed, str(config.activation), **options
+    )
 
 
 def named_weights(weights: Weights) -> dict[str, Any]:

@@ -145,13 +145,13 @@ class Conv(nn.Module):
 
 
 @jax.custom_jvp
-def _relu(x: jax.Array) -> jax.Array:
+def relu(x: jax.Array) -> jax.Array:
     return jnp.maximum(x, 0)
 
 
 # The mask comes from the output, so that the input is never stored.
-_relu.defjvps(lambda tangent, out, _: jnp.where(out > 0, tangent, 0))
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": _relu, "silu": nn.silu}
+relu.defjvps(lambda tangent, out, _: jnp.where(out > 0, tangent, 0))
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": relu, "silu": nn.silu}
 
 
 def _convolve_and_normalise(conv: Conv, x: jax.Array, train: bool, name: str) -> jax.Array:

@@ -8,7 +8,6 @@ from flax import linen as nn
 
 from exgrad_jax.method.trees import widen
 
-_AXES = (0, 1, 2)
 _EPSILON = 1e-5
 _MOMENTUM = 0.9
 
@@ -33,27 +32,37 @@ class BatchNorm(nn.Module):
         if not train:
             factor, offset = self.affine()
             return (x * factor + offset).astype(x.dtype)
-        # Both moments come from one sweep, and so from one exchange between devices. They are taken about the running
-        # mean, which keeps their difference from cancelling.
-        shifted = jax.lax.stop_gradient(widen(x) - self.mean.value)
-        shift = jnp.mean(shifted, _AXES)
-        mean = jax.lax.stop_gradient(self.mean.value) + shift
-        variance = jnp.maximum(jnp.mean(jnp.square(shifted), _AXES) - jnp.square(shift), 0)
+        mean, variance = moments(widen(x), self.mean.value)
         for running, new in ((self.mean, mean), (self.var, variance)):
             running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * new
-        return _normalise(widen(x), mean, jax.lax.rsqrt(variance + _EPSILON), self.scale, self.bias).astype(x.dtype)
+        return normalise(widen(x), mean, jax.lax.rsqrt(variance + _EPSILON), self.scale, self.bias).astype(x.dtype)
+
+
+def moments(x: jax.Array, about: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each channel's mean and variance, without a gradient.
+
+    Both come from one sweep, and so from one exchange between devices. They are taken `about` the running mean, which
+    keeps their difference from cancelling.
+    """
+    shifted = jax.lax.stop_gradient(x - about)
+    shift = _mean(shifted)
+    return jax.lax.stop_gradient(about) + shift, jnp.maximum(_mean(jnp.square(shifted)) - jnp.square(shift), 0)
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    return jnp.mean(x, range(x.ndim - 1))
 
 
 @jax.custom_jvp
-def _normalise(x: jax.Array, mean: jax.Array, inverse: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+def normalise(x: jax.Array, mean: jax.Array, inverse: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
     """`mean` and `inverse`, one over the deviation, must be those of `x`: its derivative includes theirs."""
     return (x - mean) * (inverse * scale) + bias
 
 
-@_normalise.defjvp
+@normalise.defjvp
 def _tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # Transposed, this takes two sums over the batch, where differentiating the statistics takes five.
     (x, mean, inverse, scale, _), (dx, _, _, dscale, dbias) = primals, tangents
     centred, moved = x - mean, dx * (inverse * scale)
-    slope = dscale * inverse - jnp.mean(moved * centred, _AXES) * jnp.square(inverse)
-    return _normalise(*primals), moved + centred * slope + (dbias - jnp.mean(moved, _AXES))
+    slope = dscale * inverse - _mean(moved * centred) * jnp.square(inverse)
+    return normalise(*primals), moved + centred * slope + (dbias - _mean(moved))

@@ -1,4 +1,4 @@
-"""A built-in network as files for PyTorch: safetensors under RobustBench's names, and a module that loads them."""
+"""A network as files for PyTorch."""
 
 import importlib.resources
 import json
@@ -23,7 +23,7 @@ def pytorch_files(
     classes: Sequence[str],
     activation: str = "relu",
 ) -> dict[str, bytes]:
-    """The content of model.safetensors and model.py."""
+    """For a built-in network: model.safetensors under RobustBench's names, and a model.py that loads it."""
     arrays = flatten_dict(weights.params) | flatten_dict(weights.statistics["batch_stats"])
     tensors = {
         ".".join([*map(_dotted, path), _NAMES[kind]]): np.ascontiguousarray(np.transpose(array, _AXES[array.ndim]))
@@ -43,6 +43,12 @@ def pytorch_files(
         "model.safetensors": safetensors.numpy.save(tensors, {"architecture": json.dumps(architecture)}),
         "model.py": importlib.resources.files("exgrad_jax.models").joinpath("exported/model.py").read_bytes(),
     }
+
+
+def state_dict_file(state: dict[str, np.ndarray], classes: Sequence[str]) -> dict[str, bytes]:
+    """For a translated PyTorch module."""
+    tensors = {name: np.asarray(array, order="C") for name, array in state.items()}
+    return {"model.safetensors": safetensors.numpy.save(tensors, {"classes": json.dumps(classes)})}
 
 
 def _dotted(name: str) -> str:

@@ -1,8 +1,9 @@
-"""One functional form for every model: the built-in ones, and users' own in Linen or NNX."""
+"""One functional form for every model: the built-in ones, and users' own in Linen, NNX or PyTorch."""
 
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,16 +14,17 @@ from flax import linen as nn
 from flax import nnx
 
 from exgrad_jax.backend import with_products_in
-from exgrad_jax.imports import import_object, is_built_in, parameters_of
+from exgrad_jax.imports import TIMM, import_object, is_built_in, is_pytorch, parameters_of
 from exgrad_jax.method.modes import mode_arguments, mode_flags
 from exgrad_jax.method.nnx import is_transient, run_model, set_mode
 from exgrad_jax.method.trees import Tree, is_float, widen
 from exgrad_jax.models.architectures import ConvNet, Moments, make_plan
 
 _TRANSIENT_COLLECTIONS = ("intermediates", "cache", "perturbations")  # Linen's; each pass starts without them
+_FLAX = nn.Module, nnx.Module
 _FORMS = (
-    "A model is an NNX module, a Linen module, (Linen module, variables), or a factory(classes, image_shape, key) "
-    "that returns one of those."
+    "A model is an NNX module, a Linen module, (Linen module, variables), a PyTorch module, or a "
+    "factory(classes, image_shape, key) that returns one of those."
 )
 
 
@@ -45,6 +47,7 @@ class Apply(Protocol):
 class Network:
     init: Callable[[], Weights]
     apply: Apply
+    state_dict: Callable[[Tree, Tree], dict[str, Any]] | None = None  # for a PyTorch module, from its weights
 
     @functools.cached_property
     def logits(self) -> Any:
@@ -65,21 +68,39 @@ class Network:
 
 
 def make_network(
-    model: Any, classes: int, image_shape: tuple[int, ...], moments: Moments, seed: int, activation: str = "relu"
+    model: Any,
+    classes: int,
+    image_shape: tuple[int, ...],
+    moments: Moments,
+    seed: int,
+    activation: str = "relu",
+    *,
+    pretrained: bool = True,
+    checked: bool = True,
 ) -> Network:
-    """`model` is a built-in name, "module:factory", a factory, or what a factory returns.
+    """`model` is a built-in name, "timm:NAME", "module:factory", a factory, or what a factory returns.
 
-    A factory takes `(classes, image_shape, key)`. It returns an NNX module, a Linen module, or a Linen module and its
-    variables.
+    A factory takes `(classes, image_shape, key)`. It returns an NNX module, a Linen module, a Linen module and its
+    variables, or a PyTorch module.
+
+    Args:
+        pretrained: Whether timm's weights are wanted. A run's own need no download.
+        checked: Whether to try the model out. A caller that has done so on another copy can spare the time.
     """
     key, example = jax.random.key(seed), jnp.zeros((2, *image_shape), jnp.float32)
     if isinstance(model, str) and is_built_in(model):
         return _built_in(ConvNet(make_plan(model, image_shape), classes, moments, activation), key, example)
-    if isinstance(model, str):
+    normalisation = None
+    if isinstance(model, str) and model.startswith(TIMM):
+        source = open_timm(model)
+        normalisation, model = source.moments, _seeded(key, lambda: source.module(classes, image_shape, pretrained))
+    elif isinstance(model, str):
         model = import_object("--model", model)
-    if callable(model) and not isinstance(model, nn.Module | nnx.Module):
-        model = _call_factory(model, classes, image_shape, key)
+    if isinstance(model, type) or (callable(model) and not (isinstance(model, _FLAX) or is_pytorch(model))):
+        model = _seeded(key, functools.partial(_call_factory, model, classes, image_shape, key))
     match model:
+        case _ if is_pytorch(model):
+            network = _from_pytorch(model, image_shape, normalisation, checked)
         case nnx.Module():
             network = _from_nnx(model)
         case nn.Module():
@@ -90,10 +111,20 @@ def make_network(
             raise ValueError("The Linen module's variables have no 'params'. Pass all of them: {'params': ..., ...}.")
         case _:
             raise ValueError(f"The model is a {type(model).__name__}. {_FORMS}")
-    logits, _ = _shapes(lambda: network.apply(network.init(), example))
-    if getattr(logits, "shape", None) != (2, classes):
-        raise ValueError(f"For 2 images the model gives {logits}, but the data needs logits of shape (2, {classes}).")
+    if checked:
+        logits, _ = _shapes(lambda: network.apply(network.init(), example))
+        if (shape := getattr(logits, "shape", logits)) != (2, classes):
+            raise ValueError(
+                f"For 2 images the model gives {shape}, but the data needs logits of shape (2, {classes})."
+            )
     return network
+
+
+@functools.cache
+def open_timm(model: str) -> Any:
+    from exgrad_jax.models.pytorch.pretrained import Pretrained
+
+    return Pretrained(model.removeprefix(TIMM))
 
 
 def model_name(model: Any) -> str:
@@ -107,6 +138,15 @@ def model_name(model: Any) -> str:
     return getattr(model, "__name__", type(model).__name__)
 
 
+def _seeded(key: jax.Array, build: Callable[[], Any]) -> Any:
+    """PyTorch draws initial weights from a global generator, which the run's seed must decide too."""
+    if "torch" not in sys.modules and not is_pytorch(model := build()):  # a factory may be the first to import it
+        return model
+    from exgrad_jax.models.pytorch.module import seeded
+
+    return seeded(key, build)
+
+
 def _call_factory(factory: Any, *arguments: Any) -> Any:
     name, parameters = model_name(factory), parameters_of(factory)
     required = [parameter for parameter in parameters.values() if parameter.default is parameter.empty]
@@ -114,6 +154,11 @@ def _call_factory(factory: Any, *arguments: Any) -> Any:
     if is_linen_class and len(required) != len(arguments) and "image_shape" not in parameters:
         # Its fields would take the arguments without complaint, whatever they mean.
         raise ValueError(f"{name} is a Linen class, but an instance is needed, such as {name}(...). {_FORMS}")
+    by_position = [one for one in parameters.values() if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    if not any(one in by_position or one.kind == one.VAR_POSITIONAL for one in required) and (
+        len(by_position) < len(arguments) or (is_pytorch(factory) and "image_shape" not in parameters)
+    ):
+        arguments = ()  # it builds one fixed model, such as a published checkpoint
     try:
         return factory(*arguments)
     except (TypeError, AttributeError) as error:
@@ -162,6 +207,14 @@ def _from_nnx(model: nnx.Module) -> Network:
         return run_model(merged, images, parts[-1], training=key is not None)
 
     return _users_network(lambda: Weights(params, statistics), forward)
+
+
+def _from_pytorch(module: Any, image_shape: tuple[int, ...], moments: Moments | None, checked: bool) -> Network:
+    from exgrad_jax.models.pytorch.module import Translation
+
+    translation = Translation(module, image_shape, moments, checked)
+    network = _users_network(lambda: Weights(translation.params, translation.buffers), translation)
+    return dataclasses.replace(network, state_dict=translation.state_dict)
 
 
 def _users_network(weights: Callable[[], Weights], forward: Callable[..., Any]) -> Network:

@@ -54,8 +54,23 @@ class Block:
 def arrange(settings: list[list[FinishedRun]]) -> list[Block]:
     members = collections.defaultdict(list)
     for runs in sorted(settings, key=lambda runs: _order(runs[0])):
-        members[tuple(map(runs[0].setting.get, _OF_BLOCK))].append(runs)
-    return [_block(own, [runs[0] for runs in settings]) for own in members.values()]
+        setting = runs[0].setting | ({"model": None} if runs[0].record.outside else {})
+        members[tuple(map(setting.get, _OF_BLOCK))].append(runs)
+    trained = [runs[0] for runs in settings if not runs[0].record.outside]
+    return [_outside_block(own) if own[0][0].record.outside else _block(own, trained) for own in members.values()]
+
+
+def _outside_block(settings: list[list[FinishedRun]]) -> Block:
+    """Models that were trained elsewhere share a block, whatever their architectures."""
+    first, groups = settings[0][0], []
+    labels = [runs[0].record.config.name or runs[0].record.method_name for runs in settings]
+    for label, runs in zip(labels, settings, strict=True):
+        weights = f", weights {str(runs[0].record.init_weights)[:8]}" if labels.count(label) > 1 else ""
+        groups.append(Group(label + weights, runs))
+    framing = _texts(first, {"image_size", "resize", "interpolation", "test images"}, also={"test images"})
+    threat = threat_text(first.record.config.norm, first.record.config.epsilon)
+    title = f"{first.record.dataset.name}, models trained elsewhere, {threat}"
+    return Block(title, ", ".join(framing), "whoever trained the model", groups)
 
 
 def _block(settings: list[list[FinishedRun]], everything: list[FinishedRun]) -> Block:

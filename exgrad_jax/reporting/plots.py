@@ -26,6 +26,8 @@ _EXAMPLE_ARRAYS = ("clean", "adversarial", "labels", "predicted", "broken_by")
 
 def learning_curves(block: Block) -> Iterator[Figure]:
     """Test and validation curves never share a figure."""
+    if block.groups[0].record.outside:
+        return
     tested = [group for group in block.groups if group.record.config.test_curves]
     for part, groups in (("test", tested), ("val", [] if tested == block.groups else block.groups)):
         name = "test" if part == "test" else "validation"
@@ -68,8 +70,8 @@ def by_radius(block: Block) -> Iterator[Figure]:
         lines[json.dumps(rest)].append((group.record.config.radius, row))
     known = {name for line in lines.values() for _, row in line for name in row.cells}
     names = [name for name in ("pgd", "apgd_ce", "apgd_t", "autoattack") if name in known]
-    names = list(dict.fromkeys([names[0], *names[1:][-2:]]))
-    for some in _chunks(list(lines.values()), _MOST_CURVES):
+    names = [*names[:1], *names[1:][-2:]]
+    for some in _chunks(list(lines.values()) if names else [], _MOST_CURVES):
         about = "Clean against robust test accuracy: mean and sample deviation over seeds."
         figure, axes = _figure(block, about, 1, len(names), 4.6)
         legend = {}

@@ -54,7 +54,8 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finish
             finished.append(FinishedRun(run.path.absolute(), record, history, run.results()["checkpoint"], evaluations))
         else:
             progress = f"{len(history)} of {record.config.epochs} epochs"
-            left_out.append(f"{run.path} is left out: it is unfinished, after {progress}.")
+            cause = "its evaluation is unfinished" if record.outside else f"it is unfinished, after {progress}"
+            left_out.append(f"{run.path} is left out: {cause}.")
     if not finished:
         raise ValueError(f"No run has finished, so there is nothing to report. {left_out[0]}")
 

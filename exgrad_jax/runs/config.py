@@ -22,6 +22,7 @@ PATHS = ("data", "class_list", "extra_data", "init")
 INCIDENTAL = (*PATHS, "out", "name", "workers", "checkpoint_minutes", "deterministic", "distributed")
 # The settings that may name the user's own code, as module:name.
 HOOKS = ("model", "method", "optimizer", "attack")
+OF_IMAGES = ("image_size", "resize", "interpolation", "bit_depth")  # how images are brought to the model
 AUGMENTATIONS = ("resized-crop", "crop", "flip")
 
 _BUILT_IN = {"method": methods.NAMES, "optimizer": tuple(defaults.OPTIMIZERS), "attack": ("pgd", "apgd")}
@@ -49,11 +50,11 @@ class Config(metaclass=_FromGiven):
     data: str = "digits"
     """digits, cifar10, cifar100, tfds:NAME, or a path: a CIFAR archive or folder, an .npz, or folders of images."""
     model: str | None = None
-    """wrn-DEPTH-WIDTH, preact-resnet-18, small-cnn, or module:factory. By default small-cnn, or that of --init."""
+    """wrn-DEPTH-WIDTH, preact-resnet-18, small-cnn, timm:NAME or module:factory. By default small-cnn, or --init's."""
     method: str = "exgrad"
     """exgrad, awp, pgd-at, trades, trades-awp, trades-exgrad, mart, or module:name for a Method of your own."""
-    recipe: dataclasses.InitVar[Literal["paper", "fast"]] = "paper"
-    """Defaults for the other flags. fast is a cheap AWP, or ExGrad if given --radius."""
+    recipe: dataclasses.InitVar[Literal["paper", "fast", "finetune"]] = "paper"
+    """Defaults for the other flags. fast is a cheap AWP; finetune suits pretrained weights. --radius means ExGrad."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
     name: str | None = None
@@ -146,6 +147,10 @@ class Config(metaclass=_FromGiven):
     """Tests on this many images."""
     image_size: int | None = None
     """The side that image files are brought to."""
+    resize: tuple[int, ...] | None = None
+    """Image files are scaled to this shorter side, such as 256, and their centre is cut out. timm sets its own."""
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None
+    """How image files are scaled. By default bilinear, or as timm's settings say."""
     bit_depth: int | None = None
     """The bits that 16-bit images really use, such as 12 for many scans."""
     class_list: str | None = None
@@ -198,7 +203,7 @@ class Config(metaclass=_FromGiven):
 
     def _check_combinations(self) -> None:
         if self.schedule == "cosine" and (self.drops, self.drop_factor) != (Config.drops, Config.drop_factor):
-            raise ValueError("--drops and --drop-factor need --schedule=drops. --recipe=fast sets cosine.")
+            raise ValueError("--drops and --drop-factor need --schedule=drops. --recipe sets cosine.")
         if self.extra_ratio is not None and not (self.extra_data and 0 < self.extra_ratio <= 1):
             raise ValueError(f"--extra-ratio={self.extra_ratio:g} needs --extra-data, and must be above 0 and up to 1.")
         if self.extra_data and (self.class_list or self.class_count):
@@ -273,9 +278,10 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
             raise ValueError(f"{flag(name)}={value!r} must be one of {', '.join(get_args(kind))}.")
         return value
     if get_origin(kind) is tuple:
+        value = [value] if name == "resize" and isinstance(value, int) else value
         if isinstance(value, str) or not isinstance(value, Iterable):
             raise ValueError(f"{flag(name)}={value!r} must be a list of numbers.")
-        return tuple(_checked(name, float, item) for item in value)
+        return tuple(_checked(name, get_args(kind)[0], item) for item in value)
     if kind is bool:
         if value not in (True, False):
             raise ValueError(f"{flag(name)}={value!r} must be True or False.")

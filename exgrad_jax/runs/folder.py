@@ -35,6 +35,14 @@ class Run:
     def exists(self) -> bool:
         return (self.path / "config.json").exists()
 
+    def check_unused(self) -> None:
+        """For a folder without config.json, in which a run is about to begin."""
+        for name in ("checkpoints", "metrics.jsonl", "results.json", "curves.png"):
+            if (self.path / name).exists():
+                raise ValueError(
+                    f"{self.path} holds {name} but no config.json, so it is not resumed. Choose another --out."
+                )
+
     def record(self) -> RunRecord:
         if not self.exists():
             cause = "it has no config.json" if self.path.exists() else "it does not exist"
@@ -81,7 +89,7 @@ class Run:
         checkpoints = self.checkpoints()
         if not (names := checkpoints.names()):
             return None
-        if which == "last":
+        if which == "last" or self.record().outside:
             return names[-1]
         return checkpoints.best(checkpoints.load(names[-1]).history, self.config().select)
 

@@ -2,18 +2,25 @@
 
 import dataclasses
 import hashlib
+import importlib.metadata
 import json
+import os
 import re
+from pathlib import Path
 from typing import Any
 
+from exgrad_jax import __version__
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method import methods
 from exgrad_jax.runs import defaults
-from exgrad_jax.runs.config import HOOKS, INCIDENTAL, Config, flag
+from exgrad_jax.runs.config import HOOKS, INCIDENTAL, OF_IMAGES, Config, flag
 from exgrad_jax.runs.fingerprint import Fingerprint
 
 FORMAT_VERSION = 3
 FROM_PYTHON = "python:"  # begins the name of what was passed to `train` as an object
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+# The only settings that say anything about a model that was trained elsewhere.
+_OF_OUTSIDE = {"data", "model", "name", "norm", "epsilon", "eval_attack_steps", *OF_IMAGES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +33,7 @@ class DataRecord:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     rules: int  # the version of the rules that numbered the classes, split the images and hashed them
+    test_list: str | None = None  # the file that named the test images of an outside model
 
     @property
     def moments(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -47,12 +55,14 @@ class RunRecord:
     fingerprints: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
     model_shapes: str | None = None  # a hash, for the user's own model
     untrained: bool = False  # whether a model that was passed as an object had freshly initialised weights
-    init_weights: str | None = None  # a hash of the weights of --init
+    init_weights: str | None = None  # a hash of the weights of --init, or of an outside model
+    outside: bool = False  # whether the model was trained elsewhere, and only evaluated here
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
         stored = _migrated(stored) if stored["format_version"] < 3 else stored
         fields = {field.name: stored.get(field.name) for field in dataclasses.fields(cls)}
+        fields["outside"] = stored.get("outside", False)
         fields["config"] = Config.from_settings(stored)
         fields["dataset"] = DataRecord(**_with_tuples(stored["dataset"]))
         fields["fingerprints"] = {name: Fingerprint(**parts) for name, parts in stored["fingerprints"].items()}
@@ -60,7 +70,12 @@ class RunRecord:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "config"}
-        return {"format_version": FORMAT_VERSION, **self.config.settings(), **fields}
+        return {"format_version": FORMAT_VERSION, **self._settings, **fields}
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        settings = self.config.settings()
+        return settings | dict.fromkeys(settings.keys() - _OF_OUTSIDE if self.outside else ())
 
     def with_config(self, **changes: Any) -> "RunRecord":
         return dataclasses.replace(self, config=self.config.updated(**changes))
@@ -76,11 +91,13 @@ class RunRecord:
     @property
     def identity(self) -> dict[str, Any]:
         """All that can change a run's results and can be compared exactly: the fingerprints cannot."""
-        settings = {name: value for name, value in self.config.settings().items() if name not in INCIDENTAL}
+        settings = {name: value for name, value in self._settings.items() if name not in INCIDENTAL}
         if not self.config.test_curves:
             settings["test_size"] = None  # then it only says how much of the test set the last evaluation takes
         hashes: dict[str, Any] = {f"{part} images": value for part, value in self.dataset.fingerprint.items()}
         hashes |= {"model shapes": self.model_shapes, "init weights": self.init_weights}
+        if self.outside:
+            return settings | hashes
         of_method = {"method name": self.method_name, "coefficients": self.coefficients}
         return settings | hashes | ({} if is_built_in(self.config.method) else of_method)
 
@@ -114,8 +131,20 @@ class RunRecord:
         config = self.config
         radius = [f"r{config.radius:g}"] if config.radius else []
         code = short_hash({name: value for name, value in self.identity.items() if value is not None})
-        words = [self.dataset.name, self.model, config.method, *radius, f"seed{config.seed}", code]
+        training = [] if self.outside else [config.method, *radius, f"seed{config.seed}"]
+        words = [self.dataset.name, self.model, *training, code]
         return re.sub(r"[^\w.-]+", "-", "-".join(words))
+
+
+def installed_versions() -> dict[str, str]:
+    return {"exgrad_jax": __version__} | {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """So that later commands find it from anywhere."""
+    if path in ("digits", "cifar10", "cifar100") or not Path(path).expanduser().exists():
+        return os.fspath(path)
+    return str(Path(path).expanduser().absolute())
 
 
 def short_hash(content: Any) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from exgrad_jax.evaluation.images import stored_training_hashes
 from exgrad_jax.evaluation.trained import fixed_images, named_weights
-from exgrad_jax.imports import is_built_in
+from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.checkpoints import digest
 from exgrad_jax.runs.config import Config
@@ -63,7 +63,7 @@ class Source:
 
 def with_model_of(source: RunRecord, config: Config) -> Config:
     """A config that names no model or activation takes those of its --init."""
-    if config.model is None and not is_built_in(source.model):
+    if config.model is None and not is_known(source.model):
         raise ValueError(
             f"--init={config.init} trained {source.model}, and a run folder never imports code by itself. Name the "
             "model again, with --model or model=..."

@@ -4,7 +4,7 @@ A hook that breaks its contract is refused. What each one computed becomes its f
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -156,14 +156,13 @@ def ignores_schedule(components: Components, like: Tree) -> bool:
 
 @jax.default_matmul_precision("highest")
 def model_fingerprints(
-    build: Callable[[], Network], image_shape: tuple[int, ...], is_object: bool
+    network: Network, twin: Network, image_shape: tuple[int, ...], is_object: bool
 ) -> tuple[dict[str, Fingerprint], bool]:
     """Those of a model's code and of its initial weights, and whether it is an object with untrained weights.
 
-    `build` must not depend on the run's seed, so that the seeds of one model can be pooled.
+    `network` and `twin` are built alike, and not from the run's seed, so that the seeds of one model can be pooled.
     """
-    network = build()
-    first, second = jax.device_get((network.init(), build().init()))
+    first, second = jax.device_get((network.init(), twin.init()))
     # Weights that the factory draws anew at each call say nothing about the model.
     weights = jax.tree.map(lambda a, b: a if np.array_equal(a, b) else np.zeros_like(a), first, second)
     vectors = [leaf for leaf in jax.tree.leaves(first) if np.ndim(leaf) == 1]

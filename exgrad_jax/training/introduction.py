@@ -1,5 +1,7 @@
 """What the trainer says before its first step: what it is about to do, and what looks wrong."""
 
+import re
+
 import jax
 import numpy as np
 
@@ -26,7 +28,7 @@ def introduce(setup: Setup, console: Console) -> None:
         is_new = setup.source and setup.source.record.classes != record.classes
         say(f"init    {config.init}{', with a new last layer for the new classes' if is_new else ''}")
     if frozen := freezing.frozen_names(params, config.freeze):
-        layers = dict.fromkeys(name.partition("/")[0] for name in frozen)
+        layers = dict.fromkeys(re.split("[/.]", name)[0] for name in frozen)
         say(f"frozen  {len(frozen)} of {len(jax.tree.leaves(params))} tensors, in {', '.join(layers)}")
     say(
         f"data    {dataset.name}, {len(dataset.classes)} classes, {' x '.join(map(str, dataset.image_shape))}: "

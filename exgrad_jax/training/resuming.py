@@ -14,13 +14,15 @@ from exgrad_jax.runs.record import RunRecord
 def stored_record(run: Run) -> RunRecord | None:
     if run.exists():
         return run.record()
-    for name in ("checkpoints", "metrics.jsonl", "results.json", "curves.png"):
-        if (run.path / name).exists():
-            raise ValueError(f"{run.path} holds {name} but no config.json, so it is not resumed. Choose another --out.")
+    run.check_unused()
     return None
 
 
 def check_same_run(run: Run, stored: RunRecord, record: RunRecord) -> None:
+    if stored.outside:
+        raise ValueError(
+            f"{run.path} holds the evaluation of a model that was trained elsewhere. Choose another --out."
+        )
     if differing := stored.differences(record):
         raise ValueError(f"{run.path} holds another run: {'; '.join(differing)}. Choose another --out.")
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import os
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from exgrad_jax import __version__
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import RULES, Dataset
 from exgrad_jax.data.extra import Extra, open_extra
-from exgrad_jax.evaluation.images import EvaluationSet, as_floats, open_dataset, training_hashes
+from exgrad_jax.evaluation.images import EvaluationSet, as_floats, open_dataset, training_hashes, with_timm_framing
 from exgrad_jax.evaluation.trained import network_for
-from exgrad_jax.imports import is_built_in
+from exgrad_jax.imports import TIMM, is_built_in
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.architectures import make_plan
 from exgrad_jax.models.network import Network, Weights, model_name
 from exgrad_jax.runs.checkpoints import named
-from exgrad_jax.runs.config import PATHS, Config, check_used
+from exgrad_jax.runs.config import OF_IMAGES, PATHS, Config, check_used
 from exgrad_jax.runs.folder import Run
-from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, short_hash
+from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, absolute, installed_versions, short_hash
 from exgrad_jax.training import finetuning, freezing, hooks, resuming
 from exgrad_jax.training.adversary import make_pgd
 from exgrad_jax.training.components import Components, assemble
 
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_OF_DATA = ("data", "train_size", "val_size", "image_size", "bit_depth", "class_list", "class_count", "init")
+_OF_DATA = ("data", "train_size", "val_size", *OF_IMAGES, "class_list", "class_count", "init")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +86,13 @@ def prepare(given: Config, parent: Path = Path("runs"), datasets: dict | None = 
 
     @functools.cache
     def set_up(rules: int) -> Setup:
-        dataset = _open_data(components.config, objects.get("data"), source, rules, datasets)
-        return _describe(components, dataset, source, stored, objects.get("model"), devices)
+        own, data = components.config, objects.get("data")
+        dataset = _open_data(own, data, source, rules, datasets)
+        if str(own.model).startswith(TIMM) and dataset.train.pixels is None and not isinstance(data, Dataset):
+            dataset = _open_data(own := with_timm_framing(own), data, source, rules, datasets)
+        return _describe(
+            dataclasses.replace(components, config=own), dataset, source, stored, objects.get("model"), devices
+        )
 
     setup = set_up(stored.dataset.rules if stored else RULES)
     if differing := RunRecord.from_json(devices.on_primary(setup.record.to_json)).differences(setup.record):
@@ -129,7 +131,7 @@ def _naming_objects(config: Config, objects: dict[str, Any]) -> tuple[Config, di
         own = {"data": "object", "method": getattr(value, "name", "object")}.get(name) or model_name(value)
         names[name] = f"{FROM_PYTHON}{own}"
     choices = (config.train_size, config.val_size, config.image_size, config.class_list, config.class_count)
-    if isinstance(objects.get("data"), Dataset) and any(choices):
+    if isinstance(objects.get("data"), Dataset) and any((*choices, config.resize, config.interpolation)):
         raise ValueError("A Dataset is used as it is. Give the sizes and classes to load_dataset, not to the config.")
     return config.updated(**names), objects
 
@@ -165,14 +167,14 @@ def _describe(
     hashes = dataset.fingerprint() | ({"extra": extra.fingerprint} if extra else {})
     mean, deviation = source.record.dataset.moments if source else dataset.channel_moments()
     record = RunRecord(
-        config=config.updated(**{name: _absolute(getattr(config, name)) for name in PATHS}),
+        config=config.updated(**{name: absolute(path) for name in PATHS if (path := getattr(config, name))}),
         classes=dataset.classes,
         dataset=DataRecord(dataset.name, shape, sizes, hashes, dataset.split_rule, mean, deviation, dataset.rules),
         # A training set that is smaller than a batch becomes the batch.
         images_per_step=min(config.batch_size, sizes["train"] // devices.count * devices.count or sizes["train"]),
         method_name=components.method.name,
         coefficients=components.method.coefficients,
-        versions={"exgrad_jax": __version__} | {name: importlib.metadata.version(name) for name in _PACKAGES},
+        versions=installed_versions(),
         device=str(devices),
         init_weights=source.digest if source else stored.init_weights if stored and config.init else None,
     )
@@ -193,8 +195,9 @@ def _with_fingerprints(
     config, like, found = record.config, jax.eval_shape(network.init), {}
     freezing.frozen_names(like.params, config.freeze)
     if not is_built_in(record.model):
-        build = functools.partial(network_for, record.with_config(seed=0), model)
-        found, untrained = hooks.model_fingerprints(build, dataset.image_shape, record.model.startswith(FROM_PYTHON))
+        build = functools.partial(network_for, record.with_config(seed=0), model, checked=False)
+        twins = network if config.seed == 0 else build(), build()
+        found, untrained = hooks.model_fingerprints(*twins, dataset.image_shape, record.model.startswith(FROM_PYTHON))
         shapes = short_hash({name: leaf.shape for name, leaf in named("", like).items()})
         record = dataclasses.replace(record, model_shapes=shapes, untrained=untrained)
     if not is_built_in(config.method):
@@ -205,10 +208,3 @@ def _with_fingerprints(
         examples = dataset.train.images(np.arange(config.batch_size) % len(dataset.train))
         found["attack"] = hooks.attack_fingerprint(components, as_floats(examples))
     return dataclasses.replace(record, fingerprints=found)
-
-
-def _absolute(path: str | None) -> str | None:
-    """So that later commands find it from anywhere."""
-    if path is None or path in ("digits", "cifar10", "cifar100") or not Path(path).expanduser().exists():
-        return path
-    return str(Path(path).expanduser().absolute())

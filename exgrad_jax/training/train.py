@@ -16,7 +16,7 @@ from exgrad_jax.evaluation.evaluator import Evaluator
 from exgrad_jax.evaluation.images import store_training_hashes
 from exgrad_jax.evaluation.scoring import Scorer
 from exgrad_jax.evaluation.trained import Trained, restore_weights
-from exgrad_jax.imports import is_built_in
+from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.method.definition import Method
 from exgrad_jax.method.transform import Attack
 from exgrad_jax.method.trees import Tree
@@ -54,7 +54,7 @@ def train(
     Each object takes the place of the config's setting of that name, and is part of the run's identity.
 
     Args:
-        model: An NNX module, a Linen module, a Linen module with its variables, or a factory
+        model: An NNX module, a Linen module, a Linen module with its variables, a PyTorch module, or a factory
             `(classes, image_shape, key)` that returns one of those. The object itself is left unchanged.
         data: A mapping with `x_train`, `y_train`, `x_test` and `y_test`, or a `Dataset`.
         method: The loss, the attack's loss and the coefficients.
@@ -202,6 +202,6 @@ def _show_results(setup: Setup, console: Console) -> None:
     console.say(f"Checkpoint {results['checkpoint']}, chosen by {SELECTION[config.select]}.")
     show_evaluations(console, own_evaluations(setup.run))
     if results["images"]["autoattack"] != setup.test_images:
-        words = [] if is_built_in(model) else ["--model=" + ("MODULE:FACTORY" if FROM_PYTHON in model else model)]
+        words = [] if is_known(model) else ["--model=" + ("MODULE:FACTORY" if FROM_PYTHON in model else model)]
         words += ["--data=PATH"] if config.data.startswith(FROM_PYTHON) else []
         console.say(f"For AutoAttack on all of them: {command('exgrad', 'evaluate', setup.run.path, *words)}")

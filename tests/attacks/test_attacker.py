@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exgrad_jax import autoattack
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.cascade import autoattack
 from exgrad_jax.attacks.catalog import ATTACKS
 from exgrad_jax.attacks.checks import model_doubts
 from exgrad_jax.attacks.classifier import CompiledModel

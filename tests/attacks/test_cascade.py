@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exgrad_jax import autoattack
 from exgrad_jax.attacks.attacker import Attacker, Finished
-from exgrad_jax.attacks.cascade import autoattack
 from exgrad_jax.attacks.catalog import AUTOATTACK
 from exgrad_jax.attacks.checks import square_warning
 from exgrad_jax.attacks.square import Square

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from exgrad_jax import autoattack
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.cascade import autoattack
 from exgrad_jax.attacks.threat import Threat
 from tests.attacks.toys import row_data, row_model
 

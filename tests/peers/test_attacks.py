@@ -7,9 +7,9 @@ import pyautoattack
 import pytest
 import torch
 
+from exgrad_jax import autoattack
 from exgrad_jax.attacks.apgd import APGD, TargetedAPGD, first_point, initial_state, maximise
 from exgrad_jax.attacks.base import Batch
-from exgrad_jax.attacks.cascade import autoattack
 from exgrad_jax.attacks.catalog import AUTOATTACK
 from exgrad_jax.attacks.classifier import CompiledModel
 from exgrad_jax.attacks.fab import FAB

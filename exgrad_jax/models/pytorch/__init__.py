@@ -1,0 +1,1 @@
+"""PyTorch modules as pure JAX functions, through the graph that `torch.export` records."""
