@@ -21,7 +21,7 @@ import jax
 from exgrad_jax.backend import shares
 from exgrad_jax.backend.devices import Devices, memory_advice
 from exgrad_jax.commands import shell
-from exgrad_jax.imports import is_built_in
+from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.models.export import pytorch_files
 from exgrad_jax.runs.config import Config, flag
 from experiments.benchmarking import one_core, pytorch, steps, timing
@@ -38,11 +38,12 @@ class Flags:
     """Times the training step on random images, beside PyTorch's. On a CPU, try --model=small-cnn first."""
 
     model: str = "wrn-28-4"
-    """A built-in model, or one as users write them: pooling-cnn, strided-cnn, wide-cnn, depthwise-cnn, 7x7-cnn or
-    transformer."""
+    """A built-in model, timm:NAME, or one as users write them: pooling-cnn, strided-cnn, wide-cnn, depthwise-cnn,
+    7x7-cnn or transformer."""
     batch_size: int = 128
     image_size: int = 32
     classes: int = 10
+    attack_steps: int = 10
     methods: tuple[Literal["pgd-at", "awp", "exgrad", "exgrad-adjoint"], ...] = (
         "pgd-at",
         "awp",
@@ -72,7 +73,7 @@ class Race:
         usual = {"cpu": ("plain", "eager", "compiled"), "cuda": ("plain", "compiled")}.get(self.device, ())
         self.peers = usual if flags.peers is None else flags.peers
         self._source: Any = flags.model, flags.image_size, flags.classes
-        if flags.model not in NETWORKS:
+        if flags.model not in NETWORKS and is_built_in(flags.model):
             _, weights = steps.fresh_network(flags.model, flags.classes, flags.image_size)
             files = pytorch_files(flags.model, weights, steps.MOMENTS, self._shape[1:], [""] * flags.classes)
             (file := folder / "model.safetensors").write_bytes(files[file.name])
@@ -85,8 +86,8 @@ class Race:
         flags, peers = self.flags, [f"PyTorch {peer}" for peer in self.peers]
         ratios = ["best PyTorch / ours", "ours / AWP", "of peak", *["one core / all"] * flags.one_core]
         return [
-            f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, PGD-10. "
-            f"{self._hardware}.",
+            f"{flags.model}, batch {flags.batch_size}, {flags.image_size} pixels, {flags.classes} classes, "
+            f"PGD-{flags.attack_steps}. {self._hardware}.",
             f"Seconds for {EPOCH:,} images, as the median (least to most) of {flags.rounds} rounds, and peak memory.",
             "",
             *timing.table(["precision", "method"], [OURS, *peers, *ratios]),
@@ -142,7 +143,9 @@ class Race:
     def _config(self, method: str, precision: Precision) -> Config:
         name, adjoint, _ = method.partition("-adjoint")
         settings: Any = {"method": name, "response": "adjoint" if adjoint else None, "precision": precision}
-        return Config(model=self.flags.model, batch_size=self.flags.batch_size, **settings)
+        return Config(
+            model=self.flags.model, batch_size=self.flags.batch_size, attack_steps=self.flags.attack_steps, **settings
+        )
 
 
 def _result(process: Executor, *call: Any) -> Any:
@@ -156,10 +159,10 @@ def _ratio(above: list[float] | None, below: list[float] | None) -> str:
 @shell.plain_errors()
 def main(arguments: list[str] | None = None) -> None:
     started, flags = time.monotonic(), shell.parse(Flags, arguments, "python -m experiments.speed")
-    for name, least in {"batch_size": 2, "classes": 2, "image_size": 1, "rounds": 1}.items():
+    for name, least in {"batch_size": 2, "classes": 2, "image_size": 1, "rounds": 1, "attack_steps": 1}.items():
         if getattr(flags, name) < least:
             raise ValueError(f"{flag(name)}={getattr(flags, name)} must be {least} or more.")
-    if not flags.methods or not is_built_in(flags.model):
+    if not flags.methods or not is_known(flags.model):
         raise ValueError("--methods must name one or more, and --model one of those in --help, which PyTorch has too.")
     shares.allow_company()  # the peer needs the GPU's memory too
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # its profiler reports every start

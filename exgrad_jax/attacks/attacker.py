@@ -114,15 +114,16 @@ class Attacker:
         checks.check_pixels(images, (len(indices), *self.images.shape[1:]))
         return images
 
-    def run(self, attack: str, indices: ArrayLike) -> Iterator[Finished]:
+    def run(self, attack: str, indices: ArrayLike, variant: EvaluationAttack | None = None) -> Iterator[Finished]:
         """Runs one of `catalog.ATTACKS`, and yields each of `indices` once, as soon as its verdict is final.
 
-        An image that is already misclassified is broken as it is, with no attack.
+        An image that is already misclassified is broken as it is, with no attack. A `variant`, such as one with
+        fewer passes, takes the place of the catalog's.
         """
         indices = self._checked_indices(indices)
         if len(np.unique(indices)) < len(indices):
             raise ValueError(f"indices={indices} names an image twice. Pass np.unique(indices).")
-        return self._run(attack, catalog.find(attack).load()(self.threat), indices)
+        return self._run(attack, variant or catalog.find(attack).load()(self.threat), indices)
 
     def confirm(self, indices: ArrayLike, candidates: ArrayLike, clean: ArrayLike | None = None) -> np.ndarray:
         """Whether each candidate is in [0, 1], in the ball of its image, and misclassified at the highest precision.

@@ -1,8 +1,10 @@
-"""The networks of `layers` in PyTorch."""
+"""The networks of `layers` in PyTorch, and timm's with random weights."""
 
+import timm
 import torch
 from torch import nn
 
+from exgrad_jax.imports import TIMM
 from experiments.benchmarking.layers import HEADS, NETWORKS
 
 
@@ -16,6 +18,10 @@ class _Transformer(nn.Module):
 
 
 def build(name: str, side: int, classes: int) -> nn.Module:
+    if name.startswith(TIMM):
+        name = name.removeprefix(TIMM)
+        options = {"img_size": side} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
+        return timm.create_model(name, num_classes=classes, **options)
     network = nn.Sequential()
 
     def output() -> torch.Tensor:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.backend.devices import Devices, product_rate
+from exgrad_jax.imports import TIMM
 from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.runs.config import Config
 from exgrad_jax.training import cost
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep
-from experiments.benchmarking import timing
+from experiments.benchmarking import pytorch, timing
 from experiments.benchmarking.layers import NETWORKS
 from experiments.benchmarking.networks import UsersNetwork
 
@@ -40,9 +41,11 @@ def peaks() -> str:
 
 @functools.lru_cache(1)
 def fresh_network(model: str, classes: int, side: int) -> tuple[Network, Weights]:
-    """`model` is a built-in one, or one of `layers.NETWORKS`."""
+    """`model` is a built-in one, timm's, or one of `layers.NETWORKS`."""
+    if model.startswith(TIMM):
+        pytorch.find()
     source = UsersNetwork(model, classes) if model in NETWORKS else model
-    network = make_network(source, classes, (side, side, 3), MOMENTS, seed=0)
+    network = make_network(source, classes, (side, side, 3), MOMENTS, seed=0, pretrained=False)
     return network, jax.device_get(network.init())
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.sources import read_dataset, read_test_set
 from tests.data.samples import arrays, numbered, numbers, write_classes, write_image
 
@@ -103,3 +104,40 @@ def test_empty_class_folders_are_refused(tmp_path):
     (tmp_path / "ant").mkdir()
     with pytest.raises(ValueError, match="no test images"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("line", ["{0}/{1}\n", "{1}\r\n", "val\\{0}\\{1}\n\n", " ./{0}/{1} \n"])
+def test_a_list_chooses_the_files_however_it_spells_them(tmp_path, line):
+    written = write_classes(tmp_path / "val", {"ant": 5, "cat": 5})
+    wanted = {number: written[number] for number in (8, 1, 3)}
+    text = "".join(line.format(name, f"{number:04}.png") for number, name in wanted.items())
+    (tmp_path / "list.txt").write_text(text, "utf-8-sig")
+    assert read(tmp_path, test_list=tmp_path / "list.txt") == (wanted, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cat/0001.png", "'cat/0001.png' matches no test image"),
+        ("0000.png", "matches several"),
+        ("ant/0001.png\n0001.png", "is listed twice"),
+        ("\n", "names no image"),
+    ],
+)
+def test_a_list_that_does_not_name_each_file_once_is_refused(tmp_path, text, message):
+    write_classes(tmp_path / "val", {"ant": 2})
+    write_classes(tmp_path / "val", {"cat": 1})
+    (tmp_path / "list.txt").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, test_list=tmp_path / "list.txt")
+
+
+def test_resizing_before_the_crop_leaves_out_the_border_and_changes_the_fingerprint(tmp_path):
+    framed = np.pad(np.full((8, 12, 3), 200, np.uint8), ((2, 2), (4, 4), (0, 0)))
+    write_image(tmp_path / "ant/0.png", framed.repeat(2, 0).repeat(2, 1))
+    whole, zoomed = (
+        read_test_set(tmp_path, classes=CLASSES, image_shape=SHAPE, image_size=8, framing=framing)[0]
+        for framing in (Framing(), Framing((12,), "nearest"))
+    )
+    assert (whole.images(np.arange(1)).min(), zoomed.images(np.arange(1)).min()) == (0, 200)
+    assert whole.fingerprint() != zoomed.fingerprint()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from exgrad_jax.models.pytorch.module import Translation
 
@@ -20,6 +21,29 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.layers).flatten(1)
+
+
+class WideBlock(nn.Module):
+    def __init__(self, before, width, stride):
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(before), nn.Conv2d(before, width, 3, stride, 1, bias=False)
+        self.bn2, self.conv2 = nn.BatchNorm2d(width), nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.shortcut = nn.Conv2d(before, width, 1, stride, bias=False) if before != width else None
+
+    def forward(self, x):
+        active = F.silu(self.bn1(x))
+        x = self.shortcut(active) if self.shortcut else x
+        return x + self.conv2(F.silu(self.bn2(self.conv1(active)), inplace=True))
+
+
+def wide_resnet():
+    shapes = [(16, 32, 1), (32, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2), (128, 128, 1)]
+    head = nn.BatchNorm2d(128), nn.SiLU(), nn.AvgPool2d(16), nn.Flatten(), nn.Linear(128, 10)
+    return nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), *(WideBlock(*shape) for shape in shapes), *head)
+
+
+def has_batch_norm(module):
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules())
 
 
 def disturbed(module):

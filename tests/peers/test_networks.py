@@ -11,26 +11,7 @@ from torch.nn import functional as F
 
 from exgrad_jax.backend import with_fast_convolutions
 from exgrad_jax.models.network import make_network
-from tests.peers.modules import Function, disturbed, gaps
-
-
-class WideBlock(nn.Module):
-    def __init__(self, before, width, stride):
-        super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), nn.Conv2d(before, width, 3, stride, 1, bias=False)
-        self.bn2, self.conv2 = nn.BatchNorm2d(width), nn.Conv2d(width, width, 3, 1, 1, bias=False)
-        self.shortcut = nn.Conv2d(before, width, 1, stride, bias=False) if before != width else None
-
-    def forward(self, x):
-        active = F.silu(self.bn1(x))
-        x = self.shortcut(active) if self.shortcut else x
-        return x + self.conv2(F.silu(self.bn2(self.conv1(active)), inplace=True))
-
-
-def wide_resnet():
-    shapes = [(16, 32, 1), (32, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2), (128, 128, 1)]
-    head = nn.BatchNorm2d(128), nn.SiLU(), nn.AvgPool2d(16), nn.Flatten(), nn.Linear(128, 10)
-    return nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), *(WideBlock(*shape) for shape in shapes), *head)
+from tests.peers.modules import Function, disturbed, gaps, has_batch_norm, wide_resnet
 
 
 def from_timm(name, **options):
@@ -56,7 +37,7 @@ def test_a_network_gives_pytorchs_logits_and_gradients(name):
     module, images = disturbed(NETWORKS[name]()), np.random.default_rng(0).random((3, 64, 64, 3))
     # In float32, rounding flips a ReLU here and there, and moves PyTorch's own gradients by far more than this.
     with jax.enable_x64():
-        for training in (False, True) if any(isinstance(m, nn.BatchNorm2d) for m in module.modules()) else (False,):
+        for training in (False, True) if has_batch_norm(module) else (False,):
             found = gaps(module, images, training)
             assert all(gap < 1e-6 for gap in found.values()), found
 
