@@ -46,22 +46,31 @@ class CompiledModel:
         exact_weights, weights = jax.device_put(jax.device_get([self.program.consts, fast.consts]))
         exact = backend.lane_jit(functools.partial(_forward, self.program.jaxpr))
         self._exact = functools.partial(exact, exact_weights)
-        self._forward = functools.partial(backend.lane_jit(functools.partial(_forward, fast.jaxpr)), weights)
-        backward = backend.lane_jit(functools.partial(_backward, fast.jaxpr, precision), static_argnames="losses")
-        self._backward = functools.partial(backward, weights)
+        self._fast, self._precision, self._weights = fast.jaxpr, precision, weights
+        self._batch, self._programs = batch, dict[tuple[Loss, ...], Callable[..., Any]]()
 
     def logits(self, images: np.ndarray, *, exact: bool = True) -> np.ndarray:
         """The logits of any number of images, at the highest precision or at that of the attacks."""
-        forward, unused_labels = self._exact if exact else self._forward, np.zeros(self.batch_size, np.int32)
+        forward, unused_labels = self._exact if exact else self._program(()), np.zeros(self.batch_size, np.int32)
         padded = (np.resize(batch, (self.batch_size, *images.shape[1:])) for batch in batches(images, self.batch_size))
         return np.concatenate([np.asarray(forward(batch, unused_labels)[0]) for batch in padded])[: len(images)]
 
     def evaluate(self, images: jax.Array, labels: jax.Array, targets: jax.Array, loss: Loss | None) -> ModelOutput:
         """One pass of an attack on a full batch, with a gradient if there is a `loss`."""
         if loss is None:
-            return self._forward(images, labels)[1]
+            return self._program(())(images, labels)[1]
         losses = _STANDARD_LOSSES if loss in _STANDARD_LOSSES else (loss,)
-        return self._backward(images, labels, targets, losses.index(loss), losses=losses)
+        return self._program(losses)(images, labels, targets, np.int32(losses.index(loss)))
+
+    def _program(self, losses: tuple[Loss, ...]) -> Callable[..., Any]:
+        """The pass with the gradient of any of `losses`, or without one. Each is compiled when it is first needed."""
+        if losses not in self._programs:
+            labels, selected = np.zeros(self.batch_size, np.int32), np.int32(0)
+            forward = backend.without_custom_gradients(functools.partial(_forward, self._fast, self._weights))
+            backward = functools.partial(_backward, self._fast, self._precision, self._weights, losses=losses)
+            function, more = (backward, (labels, selected)) if losses else (forward, ())
+            self._programs[losses] = backend.hoisted_jit(function, backend.lane_jit, self._batch, labels, *more)
+        return self._programs[losses]
 
 
 def margins(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -12,7 +12,9 @@ _MODULES = {
     "with_fast_convolutions": "convolutions.rewrite",
     "Window": "convolutions.window",
     "hoisted": "loops",
+    "hoisted_jit": "loops",
     "repeat": "loops",
+    "without_custom_gradients": "interpreter",
     "with_products_in": "precision",
     "as_written": "processor",
     "gathered": "sharding",
@@ -28,7 +30,9 @@ if TYPE_CHECKING:
     from exgrad_jax.backend.convolutions.layer import convolve as convolve
     from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions as with_fast_convolutions
     from exgrad_jax.backend.convolutions.window import Window as Window
+    from exgrad_jax.backend.interpreter import without_custom_gradients as without_custom_gradients
     from exgrad_jax.backend.loops import hoisted as hoisted
+    from exgrad_jax.backend.loops import hoisted_jit as hoisted_jit
     from exgrad_jax.backend.loops import repeat as repeat
     from exgrad_jax.backend.precision import with_products_in as with_products_in
     from exgrad_jax.backend.processor import as_written as as_written

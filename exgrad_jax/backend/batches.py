@@ -25,7 +25,7 @@ def attack_batches(batch_size: int | None, count: int, image_shape: tuple[int, .
         raise ValueError(f"batch_size={batch_size!r} must be a whole number, 1 or more. None picks one for the device.")
     # A core is fastest while its batch fits the cache; an accelerator needs enough work to hide each launch.
     on_cpu = jax.default_backend() == "cpu"
-    pixels, least, most = (2**15, 2, 64) if on_cpu else (2**18, 32, 1024)
+    pixels, least, most = (2**15, 4, 64) if on_cpu else (2**18, 32, 1024)
     ideal = min(max(pixels // math.prod(image_shape[:2]), least), most)
     lanes = min(usable_cores(), _MOST_LANES) if on_cpu else 1
     total = min(int(batch_size or lanes * ideal), count)

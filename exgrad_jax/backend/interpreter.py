@@ -29,6 +29,16 @@ def rewritten[T](function: Callable[..., T], rule: Rule, *, everywhere: bool = F
     return run
 
 
+def without_custom_gradients[T](function: Callable[..., T]) -> Callable[..., T]:
+    """For a function that is never differentiated. What a `custom_vjp` would hide is then open to hoisting."""
+
+    def run(*arguments: Any) -> T:
+        with core.take_current_trace() as parent, core.set_current_trace(_Primal(parent, lambda *_: None, False)):
+            return function(*arguments)
+
+    return run
+
+
 class _Rewriter(jax.core.Trace):
     """A JAX trace with no tracers of its own. It hands each operation, or its replacement, to the trace beneath it."""
 
@@ -91,6 +101,14 @@ class _Rewriter(jax.core.Trace):
         if isinstance(parameter, core.Jaxpr) and self._changes(parameter):
             return self._program(core.ClosedJaxpr(parameter, [])).jaxpr
         return parameter
+
+
+class _Primal(_Rewriter):
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, operands: Any, **params: Any
+    ) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*operands)
 
 
 @linear_util.transformation2

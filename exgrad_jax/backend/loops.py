@@ -1,5 +1,6 @@
 """Compiled loops, such as an attack's, in the form that is fastest on the hardware."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,32 @@ def hoisted[T](function: Callable[..., T], *examples: jax.Array) -> Callable[...
     third of the kernels. As suits an attack, no gradient flows back to the values that `function` closes over.
     """
     program, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
-    jaxpr = program.jaxpr
+    first, rest = _split(program.jaxpr)
+    constants = [lax.stop_gradient(value) if isinstance(value, jax.Array) else value for value in program.consts]
+    values = jax.core.eval_jaxpr(first, constants)
+    return lambda *xs: jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, *xs))
+
+
+def hoisted_jit[T](function: Callable[..., T], jit: Callable[..., Any], *examples: Any) -> Callable[..., T]:
+    """The same for a loop on the host: what `function` derives from its weights alone is computed now, and kept."""
+    program, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
+    first, rest = _split(program.jaxpr)
+    # Weights that are used as they are need no copy.
+    known = dict(zip(first.constvars, program.consts, strict=True))
+    derived = [variable for variable in first.outvars if variable not in known]
+
+    def derive(weights: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(first.replace(outvars=derived), weights)
+
+    def one_pass(values: list[Any], *arguments: Any) -> T:
+        return jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, *arguments))
+
+    known |= zip(derived, jit(derive)(program.consts) if derived else [], strict=True)
+    return functools.partial(jit(one_pass), jax.device_put([known[variable] for variable in first.outvars]))
+
+
+def _split(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, core.Jaxpr]:
+    """The part that needs only the constants, and the rest, whose constants are that part's results."""
     known: set[Any] = set(jaxpr.constvars)
     now: list[core.JaxprEqn] = []
     later: list[core.JaxprEqn] = []
@@ -45,11 +71,8 @@ def hoisted[T](function: Callable[..., T], *examples: jax.Array) -> Callable[...
 
     used = _variables([*(value for equation in later for value in equation.invars), *jaxpr.outvars])
     carried = [variable for variable in dict.fromkeys(used) if variable in known]
-    first = jaxpr.replace(eqns=now, outvars=carried, debug_info=jaxpr.debug_info.with_unknown_names())
-    constants = [lax.stop_gradient(value) if isinstance(value, jax.Array) else value for value in program.consts]
-    values = jax.core.eval_jaxpr(first, constants, *examples)
-    rest = jaxpr.replace(constvars=carried, eqns=later)
-    return lambda *xs: jax.tree.unflatten(jax.tree.structure(outputs), jax.core.eval_jaxpr(rest, values, *xs))
+    first = jaxpr.replace(invars=[], eqns=now, outvars=carried, debug_info=jaxpr.debug_info.with_unknown_names())
+    return first, jaxpr.replace(constvars=carried, eqns=later)
 
 
 def _variables(values: Any) -> list[Any]:

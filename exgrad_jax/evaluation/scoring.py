@@ -11,7 +11,7 @@ import numpy as np
 
 from exgrad_jax.attacks.classifier import margins
 from exgrad_jax.attacks.pgd import PGD
-from exgrad_jax.backend import attack_by_chunks, over_cores
+from exgrad_jax.backend import attack_by_chunks, over_cores, with_fast_convolutions
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.evaluation.images import as_floats
@@ -41,7 +41,7 @@ class Scorer:
 
         @jax.default_matmul_precision("highest")
         def is_right(weights: Weights, images: jax.Array, labels: jax.Array) -> jax.Array:
-            logits, _ = network.apply(weights, over_cores(images))
+            logits, _ = with_fast_convolutions(network.apply)(weights, over_cores(images))
             finite = jnp.all(jnp.isfinite(logits), -1) & jnp.all(jnp.isfinite(images), (1, 2, 3))
             return finite & (jnp.argmax(logits, -1) == labels)
 

@@ -57,7 +57,8 @@ class Adversary:
     def loss(self, clean: jax.Array, labels: jax.Array, per_image: bool = False) -> Callable[[jax.Array], jax.Array]:
         """The method's attack loss as a function of the images: the batch's mean, or one value for each image."""
         attack_loss = self.components.method.attack_loss
-        clean_logits = self._logits(clean)  # the compiler drops this pass if the loss ignores it
+        # The compiler drops this pass if the loss ignores it.
+        clean_logits = backend.with_fast_convolutions(self._logits)(clean)
 
         def of_one(*rows: jax.Array) -> jax.Array:
             return attack_loss(*(row[None] for row in rows))

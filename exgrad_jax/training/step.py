@@ -119,7 +119,7 @@ class TrainStep:
         moved = optax.incremental_update(params, freezing.trainable(average.params, config.freeze), 1 - decay)
         average = average._replace(params=freezing.merged(moved, average.params))
         # Other weights have other statistics, so the average takes its own, on the same images.
-        _, statistics = self.network.apply(average, images, key, self._dtype)
+        _, statistics = backend.with_fast_convolutions(self.network.apply)(average, images, key, self._dtype)
         return average._replace(statistics=optax.tree.cast_like(statistics, average.statistics))
 
 

@@ -125,8 +125,8 @@ def test_each_program_is_compiled_once_and_the_model_traced_twice(caplog, short_
         autoattack(model, IMAGES[:25], LABELS[:25], epsilon=0.1001, batch_size=4)
     compiled = [message.split()[1] for message in caplog.messages if message.startswith("Compiling")]
     assert traces == ["highest", "tensorfloat32"]
-    counts = {name: compiled.count(f"jit({name})") for name in ("_forward", "_backward", "resume", "step")}
-    assert counts == {"_forward": 2, "_backward": 1, "resume": 4, "step": 5}  # FAB has two kinds of pass.
+    counts = {name: compiled.count(f"jit({name})") for name in ("_forward", "one_pass", "resume", "step")}
+    assert counts == {"_forward": 1, "one_pass": 2, "resume": 4, "step": 5}  # FAB has two kinds of pass.
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax import PGD
-from exgrad_jax.backend import hoisted, repeat
+from exgrad_jax.backend import hoisted, hoisted_jit, repeat, without_custom_gradients
 from exgrad_jax.backend.programs import equations
 
 
@@ -29,6 +29,14 @@ def test_a_result_that_ignores_the_images_and_a_side_effect_are_kept():
         np.testing.assert_allclose(rest(jnp.ones(3)), np.exp([0, 1, 2]), rtol=1e-6)
     jax.effects_barrier()
     assert len(calls) == 2
+
+
+def test_what_a_pass_derives_from_its_weights_is_kept_even_from_inside_a_custom_gradient():
+    layer, weights = jax.custom_vjp(lambda x, w: x * jnp.tanh(w)), jnp.arange(3.0)
+    layer.defvjp(lambda x, w: (layer(x, w), None), lambda _, cotangent: (cotangent, None))
+    run = hoisted_jit(without_custom_gradients(lambda x: layer(x, weights) + weights), jax.jit, jnp.zeros(3))
+    np.testing.assert_allclose(run(jnp.full(3, 2.0)), 2 * np.tanh([0, 1, 2]) + [0, 1, 2], rtol=1e-6)
+    assert "tanh" not in str(jax.make_jaxpr(run)(jnp.zeros(3)))
 
 
 def test_repeat_takes_any_pytree():

@@ -64,3 +64,25 @@ def test_a_users_own_gradient_is_accepted_and_the_step_is_the_exact_one():
         exact, exact_state = step(params)
     assert_close(updates, exact, 1e-3)
     np.testing.assert_allclose(diagnostics(state).beta, diagnostics(exact_state).beta, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "side", "precision"),
+    [
+        (nn.Conv(6, (8, 9), (8, 9), "VALID"), 19, None),
+        (nn.Conv(6, (3, 3)), 2, "highest"),
+        (nn.Conv(5, (3, 3), feature_group_count=5), 6, "highest"),
+    ],
+    ids=["tiles", "a tiny image", "depthwise"],
+)
+def test_layers_on_which_xla_crawls_never_reach_it(layer, side, precision):
+    images = jax.random.normal(jax.random.key(0), (2, side, side, 5))
+    params = layer.init(jax.random.key(1), images)
+
+    def score(params, images):
+        return jnp.sum(jnp.sin(layer.apply(params, images)))
+
+    plain, fast = (jax.value_and_grad(f, (0, 1)) for f in (score, with_fast_convolutions(score)))
+    with jax.default_matmul_precision(precision):
+        assert_close(jax.jit(fast)(params, images), jax.jit(plain)(params, images), 1e-5)
+        assert "conv_general_dilated" not in str(jax.make_jaxpr(fast)(params, images))

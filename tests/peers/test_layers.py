@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchvision import transforms
+from torchvision.transforms import v2
 
 from exgrad_jax.backend import with_fast_convolutions
 from exgrad_jax.models.pytorch.module import Translation
@@ -97,6 +99,10 @@ LAYERS = {
     "sorting": Function(
         lambda x: (x + torch.arange(12) / 99).topk(3).values + x.sort(descending=True)[0][..., :3].detach()
     ),
+    "torchvision": nn.Sequential(
+        transforms.Resize(7), transforms.CenterCrop(5), transforms.Normalize([0.2, 0.3, 0.4, 0.5], [0.1, 0.2, 0.3, 0.4])
+    ),
+    "torchvision v2": nn.Sequential(v2.Resize(11), v2.Normalize([0.2, 0.3, 0.4, 0.5], [0.1, 0.2, 0.3, 0.4])),
     "linear": nn.Linear(12, 5),
     "bilinear form": Function(lambda x, f: f(x[:, 0, 0], x[:, 1, 1]), nn.Bilinear(12, 12, 3)),
     "einsum": Function(lambda x: torch.einsum("bchw,bdhw->bcd", x, x) + (x @ x.mT)[:, :, 0, :4]),

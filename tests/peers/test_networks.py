@@ -64,7 +64,15 @@ class Sign(torch.autograd.Function):
     [
         (nn.Sequential(nn.ReLU(), Function(torch.lgamma)), r"aten.lgamma.default in the layer 1 \(Function\) has no"),
         (Function(lambda x: F.max_pool2d(x, 1, return_indices=True)[1] * x), "max_pool2d_with_indices"),
-        (Function(lambda x: x if x.sum() > 0 else -x), r"cannot record Function at .*test_networks.py, line"),
+        (
+            Function(lambda x: x if x.sum() > 0 else -x),
+            "A value that changes is read from a tensor in the forward method",
+        ),
+        (
+            Function(lambda x: x + torch.tensor(x.detach().numpy())),
+            r"cannot record Function at .*test_networks.py, line",
+        ),
+        (Function(lambda x: x[x > 0.5].sum() + x), "cannot record"),
         (Function(lambda x: F.dropout(x)), "random in evaluation mode"),
         (Function(lambda x: x + Sign.apply(x - 0.5)), "other gradients than in PyTorch.*autograd.Function"),
         (Function(torch.no_grad()(lambda x: 2 * x)), "has no gradient"),
@@ -98,6 +106,13 @@ def test_a_custom_gradient_for_the_weights_is_refused_when_training_begins():
     module = Function(lambda x, layer: F.linear(x.flatten(1), Sign.apply(layer.weight)), nn.Linear(4, 4))
     network, weights = load(module)
     with pytest.raises(ValueError, match="other gradients"):
+        network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
+
+
+def test_a_branch_on_a_buffer_holds_until_training_would_change_it():
+    module = Function(lambda x, norm: norm(x) if norm.running_mean.sum() == 0 else x, nn.BatchNorm2d(1))
+    network, weights = load(module)
+    with pytest.raises(ValueError, match=r"Training changes layers\.0\.running_mean"):
         network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
 
 

@@ -4,6 +4,8 @@ XLA's own gradients multiply by the zeros that a stride leaves, and are 5 to 100
 loop. The choice ignores the batch size, so that cannot change an image's result.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -22,7 +24,7 @@ def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = 
         return winograd.convolve(images, kernel, window, winograd.EXACT if exact else winograd.FAST)
     # XLA's own convolution is good, but for thin layers, and it never multiplies in bfloat16.
     in_bfloat16 = window.in_bfloat16 and processor.cpu_has_bfloat16() and kernel.shape[2] >= 64
-    if kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1) or in_bfloat16:
+    if kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1) or in_bfloat16 or _is_tiny(images.shape, kernel):
         return patches.convolve(images, kernel, window)
     return direct(images, kernel, window)
 
@@ -47,6 +49,16 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, 
     if _winograd_wins(images, kernel, window):
         return winograd.kernel_gradient(images, cotangent, window)
     return patches.kernel_gradient(images, cotangent, kernel.shape, window)
+
+
+def xla_crawls(shape: tuple[int, ...], kernel: Any) -> bool:
+    """Whether XLA's own form is some ten times slower than ours, which is then a plain sum that rounds no worse."""
+    return _is_depthwise(shape, kernel) or _is_tiny(shape, kernel)
+
+
+def _is_tiny(shape: tuple[int, ...], kernel: jax.Array) -> bool:
+    """XLA swaps an image with a kernel that is larger, and then has no fast code for it."""
+    return shape[1] * shape[2] <= kernel.shape[0] * kernel.shape[1]
 
 
 def _without_slow_rounding(window: Window, kernel: jax.Array) -> Window:

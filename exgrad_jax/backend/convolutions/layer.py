@@ -16,6 +16,7 @@ def convolve(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     """Under the highest matmul precision it is exact to rounding, and has forward-mode derivatives too."""
     if not processor.is_cpu():
         return direct(images, kernel, window)
+    kernel, window = _without_idle_taps(images.shape, kernel, window)
     if jnp.finfo(images.dtype).bits < 32:
         # A CPU adds in float32 anyway, and XLA drops most of these casts against those of the layers around.
         window = window._replace(in_bfloat16=images.dtype == jnp.bfloat16)
@@ -23,6 +24,23 @@ def convolve(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     if jax.default_matmul_precision.value in ("highest", "float32"):
         return cpu.forward(images, kernel, window, exact=True)
     return _tuned(images, kernel, window, images.shape, sharding.mesh.value)
+
+
+def _without_idle_taps(shape: tuple[int, ...], kernel: jax.Array, window: Window) -> tuple[jax.Array, Window]:
+    """On a tiny image, as deep in a network that was made for larger ones, some of a kernel sees only padding."""
+    padding = []
+    for axis, (side, stride, (before, after)) in enumerate(zip(shape[1:3], *window[:2], strict=True)):
+        taps = kernel.shape[axis]
+        last_start = (side + before + after - taps) // stride * stride
+        first, end = max(before - last_start, 0), min(side + before, taps)
+        if first < end:
+            kernel, before, after = (
+                jax.lax.slice_in_dim(kernel, first, end, axis=axis),
+                before - first,
+                after - taps + end,
+            )
+        padding.append((before, after))
+    return kernel, window._replace(padding=(padding[0], padding[1]))
 
 
 # The gradient may be traced later and elsewhere, so it is handed the mesh.

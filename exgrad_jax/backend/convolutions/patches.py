@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ def convolve(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
         return out.reshape(*patches.shape[:3], -1)
 
     return by_chunks(some, _chunk(images.shape, kernel.shape, window), images)
+
+
+def of_tiles(images: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+    """For strides as large as the kernel, where the patches are a reshape of the image."""
+    (count, height, width, channels), (down, across) = images.shape, kernel.shape[:2]
+    covered = images[:, : height - height % down, : width - width % across]
+    tiles = covered.reshape(count, height // down, down, width // across, across, channels)
+    return jnp.einsum("nidjac,daco->nijo", tiles, kernel, precision=precision)
 
 
 def input_gradient(cotangent: jax.Array, kernel: jax.Array, window: Window, shape: tuple[int, ...]) -> jax.Array:

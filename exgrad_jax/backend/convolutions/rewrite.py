@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from exgrad_jax.backend import processor
-from exgrad_jax.backend.convolutions import pooling
+from exgrad_jax.backend.convolutions import cpu, patches, pooling
 from exgrad_jax.backend.convolutions.layer import convolve
 from exgrad_jax.backend.convolutions.window import Window
 from exgrad_jax.backend.interpreter import rewritten
@@ -22,8 +22,8 @@ _MOST_TAPS = 49  # positions in a kernel or window; the program grows with their
 def with_fast_convolutions[T](function: Callable[..., T], exact: bool = False) -> Callable[..., T]:
     """The same function, to about 1e-6 of each convolution's output, with reverse-mode derivatives only.
 
-    Convolutions at the highest precision stay as they are. So do dilated ones, grouped ones that are not depthwise, and
-    those inside loops. With `exact`, those at the highest precision are replaced too, by forms that round no worse.
+    Dilated convolutions stay as they are. So do grouped ones that are not depthwise, and those inside loops. At the
+    highest precision, only forms that round no worse are used: where XLA's is very slow, or with `exact` everywhere.
     """
     if not processor.is_cpu():
         return function
@@ -32,11 +32,15 @@ def with_fast_convolutions[T](function: Callable[..., T], exact: bool = False) -
 
 
 def _faster(exact: bool, primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
-    if primitive.name == "conv_general_dilated" and _is_plain_convolution(types[1].shape, params):
-        if not exact and jax.lax.Precision.HIGHEST in (params["precision"] or ()):
+    if primitive.name == "conv_general_dilated" and _cuts_into_tiles(types[1].shape, params):
+        replacement: Any = functools.partial(patches.of_tiles, precision=params["precision"])
+    elif primitive.name == "conv_general_dilated" and _is_plain_convolution(types[1].shape, params):
+        is_highest = jax.lax.Precision.HIGHEST in (params["precision"] or ())
+        if is_highest and not (exact or cpu.xla_crawls(types[0].shape, types[1])):
             return None
         window = Window(params["window_strides"], params["padding"], params["precision"])
-        replacement: Any = functools.partial(convolve, window=window)
+        replacement = functools.partial(convolve, window=window)
+        replacement = jax.default_matmul_precision("highest")(replacement) if is_highest else replacement
     elif primitive.name in pooling.KINDS and _is_plain_pooling(params):
         geometry = {"window": params["window_dimensions"], "strides": params["window_strides"]}
         replacement = functools.partial(pooling.pool, primitive.name, **geometry, padding=params["padding"])
@@ -47,14 +51,27 @@ def _faster(exact: bool, primitive: core.Primitive, types: list[Any], params: di
     return replacement if len({array.dtype for array in arrays}) == 1 and all(map(_is_plain_array, arrays)) else None
 
 
+def _cuts_into_tiles(kernel_shape: tuple[int, ...], params: dict[str, Any]) -> bool:
+    """Whether it is a large kernel whose windows touch without overlapping, as at the start of a transformer."""
+    return (
+        kernel_shape[0] * kernel_shape[1] > _MOST_TAPS
+        and (params["window_strides"], params["padding"]) == (kernel_shape[:2], ((0, 0), (0, 0)))
+        and params["feature_group_count"] == 1
+        and _is_undilated(params)
+    )
+
+
 def _is_plain_convolution(kernel_shape: tuple[int, ...], params: dict[str, Any]) -> bool:
     return (
-        params["dimension_numbers"] == CHANNELS_LAST
-        and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-        and params["batch_group_count"] == 1
+        _is_undilated(params)
         and (params["feature_group_count"] == 1 or kernel_shape[2:] == (1, params["feature_group_count"]))
         and kernel_shape[0] * kernel_shape[1] <= _MOST_TAPS
     )
+
+
+def _is_undilated(params: dict[str, Any]) -> bool:
+    is_usual = params["dimension_numbers"] == CHANNELS_LAST and params["batch_group_count"] == 1
+    return is_usual and {*params["lhs_dilation"], *params["rhs_dilation"]} == {1}
 
 
 def _is_plain_pooling(params: dict[str, Any]) -> bool:

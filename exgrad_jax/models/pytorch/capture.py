@@ -15,11 +15,15 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch.export.graph_signature import InputKind, OutputKind
 
 from exgrad_jax.models.pytorch.graph import OPERATIONS, RANDOM, Graph, Node, Value
 
+TENSORS_ALONE = (
+    "A forward method must compute with tensors alone: no NumPy, no .item(), and no `if` on a tensor's value."
+)
 _EXAMPLE_BATCH = 3
 # PyTorch would break these into parts that are slower, or whose gradient is not finite everywhere.
 _KEPT_WHOLE = {
@@ -42,10 +46,7 @@ def capture(module: torch.nn.Module, image_shape: tuple[int, ...], names: Mappin
     changed = (spec for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT)
     updates = {names[spec.target]: spec.arg.name for spec in changed if spec.target in names}
 
-    needed = {logits, *updates.values()}
-    for node in reversed(program.graph.nodes):
-        if node.name in needed:
-            needed.update(source.name for source in node.all_input_nodes)
+    needed = _needed_for(program, {logits, *updates.values()})
     calls = [node for node in program.graph.nodes if node.name in needed and node.op == "call_function"]
     stored = [spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT and spec.arg.name in needed]
     return Graph(
@@ -57,6 +58,7 @@ def capture(module: torch.nn.Module, image_shape: tuple[int, ...], names: Mappin
         },
         logits=logits,
         updates=updates,
+        branched_on=_branched_on(program, names, type(module).__name__),
         batch_sizes=_batch_sizes(program, by_name[images].meta["val"].shape[0]),
     )
 
@@ -65,6 +67,37 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A copy, in the widest dtype of its kind that JAX uses."""
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _needed_for(program: Any, results: set[str]) -> set[str]:
+    needed = set(results)
+    for node in reversed(program.graph.nodes):
+        if node.name in needed:
+            needed.update(source.name for source in node.all_input_nodes)
+    return needed
+
+
+def _branched_on(program: Any, names: Mapping[str, str], model: str) -> set[str]:
+    """The state that has become Python numbers, as in an `if`. The graph holds only for the values that it has now."""
+    found, signature = set(), program.graph_signature
+    draws = {
+        node.name
+        for node in program.graph.nodes
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    }
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten._local_scalar_dense.default):
+        sources = _needed_for(program, {node.name})
+        if sources & {*signature.user_inputs, *draws}:
+            raise ValueError(f"A value that changes is read from a tensor in {_layer(node, model)}. {TENSORS_ALONE}")
+        found |= {
+            names[spec.target] for spec in signature.input_specs if spec.arg.name in sources and spec.target in names
+        }
+    return found
+
+
+def _layer(node: Any, model: str) -> str:
+    path, kind = list(node.meta.get("nn_module_stack", {}).values() or [("", model)])[-1]
+    return f"the layer {path} ({kind.rpartition('.')[2]})" if path else f"the forward method of {model}"
 
 
 def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
@@ -77,7 +110,9 @@ def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
     shapes = torch.export.ShapesCollection()
     shapes[example] = {0: torch.export.Dim.AUTO}
     try:
-        with _quietly():
+        # With real tensors beside its symbolic ones, export gets past an `if` on a value. torchvision's Normalize has
+        # one. `_branched_on` then makes sure that the value cannot change.
+        with _quietly(), torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True):
             program = torch.export.export(module, (example,), dynamic_shapes=shapes)
             _detach_where_no_grad(program.graph_module)
             return program.run_decompositions(table)
@@ -87,8 +122,7 @@ def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
         cause = str(error).strip().partition("\n")[0][:300]
         raise ValueError(
-            f"torch.export cannot record {type(module).__name__}{place}: {cause} Its forward method must compute with "
-            "tensors alone: no NumPy, no .item(), and no `if` on a tensor's value."
+            f"torch.export cannot record {type(module).__name__}{place}: {cause} {TENSORS_ALONE}"
         ) from error
 
 
@@ -131,9 +165,7 @@ def _batch_sizes(program: Any, size: Any) -> tuple[int, float]:
 
 def _translated(node: Any, model: str) -> Node:
     target, result = node.target, node.meta.get("val")
-    path, kind = list(node.meta.get("nn_module_stack", {}).values() or [("", model)])[-1]
-    layer = f"the layer {path} ({kind.rpartition('.')[2]})" if path else f"the forward method of {model}"
-    origin, name = f"The operation {target} in {layer}", ""
+    origin, name = f"The operation {target} in {_layer(node, model)}", ""
     if isinstance(target, torch._ops.OpOverload):
         name, arguments = _name_and_arguments(node)
         operation = OPERATIONS.get(name) or RANDOM.get(name)

@@ -56,7 +56,7 @@ _FUNCTIONS: dict[str, Operation] = {
     # The interpreter gives each result its dtype, which is all that some of these do.
     **dict.fromkeys(("alias", "clone", "_to_copy", "lift_fresh_copy"), lambda x: x),
     "copy": lambda x, source: jnp.broadcast_to(source, x.shape),
-    "detach": lax.stop_gradient,
+    **dict.fromkeys(("detach", "_local_scalar_dense"), lax.stop_gradient),
     "add": lambda x, y, alpha: jnp.add(x, _scaled(y, alpha)),
     "sub": lambda x, y, alpha: jnp.subtract(x, _scaled(y, alpha)),
     "div": _divide,

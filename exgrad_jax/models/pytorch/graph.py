@@ -41,6 +41,7 @@ class Graph:
     constants: dict[str, Any]
     logits: str
     updates: dict[str, str]  # from the state's names to the nodes that give their new values
+    branched_on: set[str]  # the state whose present values chose this path
     batch_sizes: tuple[int, float]  # the least and the most for which the module takes this path
 
     @property

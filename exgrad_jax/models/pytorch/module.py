@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from exgrad_jax.models.pytorch.capture import as_array, capture
+from exgrad_jax.models.pytorch.capture import TENSORS_ALONE, as_array, capture
 from exgrad_jax.models.pytorch.graph import Graph
 
 Arrays = dict[str, Any]
@@ -75,6 +75,8 @@ class Translation:
                     f"{node.origin} is random in evaluation mode, and the standard attacks would overstate such a "
                     "model's robustness. For dropout, pass training=self.training."
                 )
+            if training:
+                self._check_branches(graph)
             if self._checked:
                 # Random draws cannot be compared. The gradients of the weights then are, in evaluation mode.
                 in_training = training and not graph.random_node
@@ -82,6 +84,11 @@ class Translation:
                     self._check(self._graph(False) if training > in_training else graph, images, in_training, training)
             self._graphs[training] = graph
         return self._graphs[training]
+
+    def _check_branches(self, graph: Graph) -> None:
+        graphs = [graph, *self._graphs.values()]
+        if stale := {name for one in graphs for name in one.branched_on} & {*self.params, *graph.updates}:
+            raise ValueError(f"Training changes {min(stale)}, whose value the module reads. {TENSORS_ALONE}")
 
     def _in_mode(self, training: bool) -> torch.nn.Module:
         module = _copied(self._module)
