@@ -109,6 +109,7 @@ def match(
     if unknown and (not allow_others or len(unknown) == len(present)):
         raise ValueError(
             f"{both} Classes are matched by name, and the model has no class {unknown[0]!r}. "
-            "Rename the class folders, or give the names under the key `classes` of the arrays."
+            "Rename the class folders, or give the names under the key `classes` of the arrays. For a model "
+            "without a run, check --model-classes."
         )
     return new_labels, []

@@ -207,7 +207,8 @@ def _check_options(image_size: int | None, bit_depth: int | None, framing: Frami
         raise ValueError("--resize and --interpolation need --image-size, the side of the crop, such as 224.")
     if len(framing.resize) > 2 or any(side < (image_size or 0) for side in framing.resize):
         raise ValueError(
-            f"--resize={framing.resize} must be one side or two, no smaller than --image-size={image_size}."
+            f"--resize {' '.join(map(str, framing.resize))} must be one side or two, "
+            f"no smaller than --image-size={image_size}."
         )
     if image_size is not None:
         check_side("--image-size", image_size)

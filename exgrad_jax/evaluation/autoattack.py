@@ -53,4 +53,4 @@ def autoattack(
     module = Translation(logits_fn, images.shape[1:])
     weights = module.params, module.buffers
     result = run_cascade(lambda batch: module(weights, batch, None)[0], images, labels, threat, attacks, **options)
-    return dataclasses.replace(result, adversarial=np.moveaxis(result.adversarial, -1, 1))
+    return dataclasses.replace(result, adversarial=np.ascontiguousarray(np.moveaxis(result.adversarial, -1, 1)))

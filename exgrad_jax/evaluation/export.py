@@ -39,6 +39,11 @@ def export(
         usage = 'In that folder: module.load_state_dict(safetensors.torch.load_file("model.safetensors"))'
         if record.model.startswith(TIMM):
             usage = open_timm(record.model).usage(len(classes), data.image_shape)
+        if (config := record.config).resize:
+            crop = (
+                f"Resize({list(config.resize)}, {config.interpolation or 'bilinear'}), CenterCrop({config.image_size})"
+            )
+            usage += f" Its image files went through {crop}."
     else:
         raise ValueError(f"A Flax model of your own, {record.model}, cannot be exported. load_model opens it in JAX.")
 

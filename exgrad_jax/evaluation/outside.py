@@ -6,23 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from exgrad_jax.attacks.threat import default_epsilon
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.data.classes import read_class_order, some
 from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.dataset import RULES
+from exgrad_jax.data.encoded import files_of
 from exgrad_jax.data.sources import Survey, check_has_no_framing, survey_test_set
 from exgrad_jax.evaluation.images import EvaluationSet, other_test_set, with_timm_framing
 from exgrad_jax.evaluation.trained import Trained, fingerprints, named_weights, network_for, shared_record
 from exgrad_jax.imports import TIMM, is_built_in
-from exgrad_jax.models.network import model_name, open_timm
+from exgrad_jax.models.network import WrongClasses, model_name, open_timm
 from exgrad_jax.runs.checkpoints import Checkpoint, epoch_name
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run
-from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, absolute, installed_versions
+from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, absolute, installed_versions, short_hash
 
-_IMAGENET = {"image_size": 224, "resize": (256,)}
+_IMAGENET_SIDE, _IMAGENET_RESIZE = 224, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,10 @@ class Outside:
         if model is None or data is None:
             raise ValueError("Name a run folder. Or, for a model that was trained elsewhere, give --model and --data.")
         if isinstance(model, str) and is_built_in(model):
-            raise ValueError(f"--model={model} has no trained weights. Give timm:NAME, module:factory or a run folder.")
+            raise ValueError(
+                f"--model={model} names no trained model. Give timm:NAME, or module:factory for a function "
+                "that builds the network and loads its weights."
+            )
         names = {
             "model": model if isinstance(model, str) else FROM_PYTHON + model_name(model),
             "data": absolute(os.fspath(data)) if isinstance(data, str | os.PathLike) else f"{FROM_PYTHON}object",
@@ -63,12 +68,20 @@ class Outside:
             device=str(devices),
             outside=True,
         )
-        test, network = other_test_set(record, data, test_list), network_for(record, model)
+        test = other_test_set(record, data, test_list)
+        if config.image_size and not settings["image_size"] and not names["model"].startswith(TIMM):
+            _check_default_size(test, survey.name)
+        try:
+            network = network_for(record, model)
+        except WrongClasses as error:
+            raise ValueError(f"{error} Name each of its logits, in order, in a file for --model-classes.") from error
         trained = Trained(network, jax.device_get(network.init()), epoch_name(0))
         sizes, hashes = {"train": 0, "val": 0, "test": len(test.split)}, {"test": test.fingerprint}
         record = dataclasses.replace(
             record,
-            dataset=dataclasses.replace(record.dataset, images=sizes, fingerprint=hashes),
+            dataset=dataclasses.replace(
+                record.dataset, images=sizes, fingerprint=hashes, content=_content(test, record.classes)
+            ),
             fingerprints={"model": fingerprints(network, trained.weights, shape)["logits"]},
             init_weights=trained.digest,
         )
@@ -97,15 +110,30 @@ def _framed(config: Config, survey: Survey) -> Config:
         return config
     if str(config.model).startswith(TIMM):
         return with_timm_framing(config)
-    if config.resize or config.image_size == _IMAGENET["image_size"] or not (config.image_size or survey.shape):
-        return config.updated(**{name: getattr(config, name) or usual for name, usual in _IMAGENET.items()})
-    return config
+    side = config.image_size or (None if survey.shape else _IMAGENET_SIDE)
+    if side is None:
+        return config
+    return config.updated(
+        image_size=side, resize=config.resize or (_IMAGENET_RESIZE if side == _IMAGENET_SIDE else side)
+    )
+
+
+def _check_default_size(test: EvaluationSet, name: str) -> None:
+    """Many networks run at any size, so a wrong one would only lower their accuracy."""
+    typical = int(np.median(files_of(test.split).facts["shape"][:, :2].min(1)))
+    if typical < _IMAGENET_SIDE / 2:
+        raise ValueError(
+            f"The files in {name} have a side of about {typical} pixels, far below the default of {_IMAGENET_SIDE}. "
+            "Give the size that the model takes, with --image-size."
+        )
 
 
 def _classes(config: Config, survey: Survey, model_classes: Any) -> tuple[str, ...]:
     """The name of each of the model's logits."""
     given = read_class_order(model_classes) if model_classes else None
     if not str(config.model).startswith(TIMM):
+        if given and not survey.fits(given):
+            raise ValueError(f"--model-classes names {some(given)}, but {survey.name} has {some(survey.classes)}.")
         return given or survey.classes
     source = open_timm(config.model)
     classes = given or source.class_names or survey.classes
@@ -118,11 +146,19 @@ def _classes(config: Config, survey: Survey, model_classes: Any) -> tuple[str, .
     return classes
 
 
+def _content(test: EvaluationSet, classes: tuple[str, ...]) -> str:
+    """A hash of the images and their classes' names, whatever a model's crop or its order of classes."""
+    return short_hash(
+        sorted(zip(test.split.digests().tolist(), (classes[label] for label in test.split.labels), strict=True))
+    )
+
+
 def _checked(run: Run, stored: RunRecord, given: RunRecord) -> RunRecord:
     """The stored record, with any new name. As for a trained run, another threat adds to the folder."""
     if not stored.outside:
         raise ValueError(f"{run.path} holds a training run. Choose another --out.")
     same_threat = given.with_config(norm=stored.config.norm, epsilon=stored.config.epsilon)
-    if differing := stored.differences(same_threat) + ["the classes differ"] * (stored.classes != given.classes):
+    is_reordered = stored.classes != given.classes
+    if differing := ["its logits stand for other classes"] if is_reordered else stored.differences(same_threat):
         raise ValueError(f"{run.path} holds another model or data: {'; '.join(differing)}. Choose another --out.")
     return stored.with_config(name=given.config.name or stored.config.name)

@@ -79,13 +79,21 @@ def open_trained(
             f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
-    network, shape = network_for(record, model, pretrained=False), record.dataset.image_shape
+    is_named_again = record.outside and model is not None
+    network, shape = network_for(record, model, pretrained=is_named_again), record.dataset.image_shape
 
     def load() -> tuple[Weights, tuple[str, dict[str, Any]]]:
         checkpoint = run.checkpoint(which)
         return restore_weights(checkpoint, network), (checkpoint.name, checkpoint.fingerprints or {})
 
     weights, (checkpoint, stored) = hosts.from_primary(jax.eval_shape(network.init), load) if hosts else load()
+    if is_named_again and digest(by_state_name(named_weights(network.init()))) != digest(
+        by_state_name(named_weights(weights))
+    ):
+        raise ValueError(
+            f"{run.path} holds the evaluation of {record.model}, and this model has other weights. To evaluate it, "
+            "leave out the run folder and give --data and a new --out."
+        )
     expected = {name: Fingerprint(**parts) for name, parts in stored.items()}
     if model is not None and is_built_in(record.model):
         expected = fingerprints(network_for(record), weights, shape)
@@ -116,8 +124,17 @@ def named_weights(weights: Weights) -> dict[str, Any]:
     return named("params", weights.params) | named("statistics", weights.statistics)
 
 
+def by_state_name(arrays: dict[str, Any]) -> dict[str, Any]:
+    """`named_weights` without the group that each is in."""
+    return {name.partition(".")[2]: array for name, array in arrays.items()}
+
+
 def restore_weights(checkpoint: Checkpoint, network: Network) -> Weights:
     like = jax.eval_shape(network.init)
+    if network.state_dict:  # which of a PyTorch module's weights are frozen changes nothing that it computes
+        state = like.params | like.statistics
+        trained = {name for name in state if f"params.{name}" in checkpoint.arrays}
+        like = Weights({name: state[name] for name in trained}, {name: state[name] for name in state.keys() - trained})
     return Weights(checkpoint.restore("params", like.params), checkpoint.restore("statistics", like.statistics))
 
 

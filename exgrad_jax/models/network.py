@@ -28,6 +28,10 @@ _FORMS = (
 )
 
 
+class WrongClasses(ValueError):
+    """A model's logits do not have the shape that the data needs."""
+
+
 class Weights(NamedTuple):
     params: Tree
     statistics: Tree  # everything else that a forward pass updates or reads, such as BatchNorm's averages
@@ -114,7 +118,7 @@ def make_network(
     if checked:
         logits, _ = _shapes(lambda: network.apply(network.init(), example))
         if (shape := getattr(logits, "shape", logits)) != (2, classes):
-            raise ValueError(
+            raise WrongClasses(
                 f"For 2 images the model gives {shape}, but the data needs logits of shape (2, {classes})."
             )
     return network
@@ -161,6 +165,8 @@ def _call_factory(factory: Any, *arguments: Any) -> Any:
         arguments = ()  # it builds one fixed model, such as a published checkpoint
     try:
         return factory(*arguments)
+    except OSError as error:
+        raise OSError(f"The model's factory, {name}, failed: {error}") from error
     except (TypeError, AttributeError) as error:
         hint = ""
         if len(required) == 1 and not isinstance(factory, type):

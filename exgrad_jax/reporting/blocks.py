@@ -8,7 +8,7 @@ from typing import Any
 from exgrad_jax.console import threat_text
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.reporting.runs import FinishedRun
-from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.config import OF_IMAGES, Config
 from exgrad_jax.runs.defaults import BETAS
 from exgrad_jax.runs.metrics import SELECTION
 from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
@@ -54,20 +54,22 @@ class Block:
 def arrange(settings: list[list[FinishedRun]]) -> list[Block]:
     members = collections.defaultdict(list)
     for runs in sorted(settings, key=lambda runs: _order(runs[0])):
-        setting = runs[0].setting | ({"model": None} if runs[0].record.outside else {})
+        record, setting = runs[0].record, runs[0].setting
+        setting |= {"model": None, "test images": record.dataset.content} if record.outside else {}
         members[tuple(map(setting.get, _OF_BLOCK))].append(runs)
     trained = [runs[0] for runs in settings if not runs[0].record.outside]
     return [_outside_block(own) if own[0][0].record.outside else _block(own, trained) for own in members.values()]
 
 
 def _outside_block(settings: list[list[FinishedRun]]) -> Block:
-    """Models that were trained elsewhere share a block, whatever their architectures."""
+    """Models that were trained elsewhere share a block, whatever their architectures and their crops."""
     first, groups = settings[0][0], []
-    labels = [runs[0].record.config.name or runs[0].record.method_name for runs in settings]
-    for label, runs in zip(labels, settings, strict=True):
-        weights = f", weights {str(runs[0].record.init_weights)[:8]}" if labels.count(label) > 1 else ""
-        groups.append(Group(label + weights, runs))
-    framing = _texts(first, {"image_size", "resize", "interpolation", "test images"}, also={"test images"})
+    differing = _differing([runs[0] for runs in settings]) & set(OF_IMAGES)
+    names = [runs[0].record.config.name or runs[0].record.method_name for runs in settings]
+    for name, runs in zip(names, settings, strict=True):
+        weights = [f"weights {str(runs[0].record.init_weights)[:8]}"] * (names.count(name) > 1)
+        groups.append(Group(", ".join([name, *_texts(runs[0], differing), *weights]), runs))
+    framing = [*_texts(first, set(OF_IMAGES) - differing), f"test images {first.record.dataset.content}"]
     threat = threat_text(first.record.config.norm, first.record.config.epsilon)
     title = f"{first.record.dataset.name}, models trained elsewhere, {threat}"
     return Block(title, ", ".join(framing), "whoever trained the model", groups)

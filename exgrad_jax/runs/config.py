@@ -105,9 +105,9 @@ class Config(metaclass=_FromGiven):
     batch_size: int = 128
     """Images in a step, over all devices."""
     optimizer: str = "sgd"
-    """sgd, adamw, or module:function for your own."""
+    """sgd, adamw, scaled-adamw, or module:function for your own."""
     learning_rate: float | None = None
-    """The highest learning rate. By default 0.001 for adamw, and otherwise 0.1."""
+    """The highest learning rate. By default 0.001 for either adamw, and otherwise 0.1."""
     schedule: Literal["drops", "cosine"] = "drops"
     """How the learning rate falls: at --drops, or along half a cosine to zero."""
     warmup: float = 0.0
@@ -119,7 +119,7 @@ class Config(metaclass=_FromGiven):
     momentum: float | None = None
     """SGD's momentum. By default 0.9."""
     weight_decay: float | None = None
-    """By default 0.0005 for sgd, and 0.05 for adamw."""
+    """By default 0.0005 for sgd, and 0.05 for either adamw."""
     ema: float = 0.0
     """Validates and tests a moving average of the weights with this decay, such as 0.995."""
     label_smoothing: float = 0.0

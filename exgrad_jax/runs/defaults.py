@@ -16,12 +16,13 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
     | {"radius": 0.8, "response": "adjoint"},  # used only if the user chooses ExGrad instead of AWP
     "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.25, 0.75), "ema": 0.995}
-    | {"optimizer": "adamw", "schedule": "cosine", "warmup": 0.1}
+    | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1}
     | {"radius": 0.8, "response": "adjoint"},
 }
 OPTIMIZERS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4, "momentum": 0.9},
     "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
+    "scaled-adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
 }
 # The settings that only some runs use, each with what it needs.
 CONDITIONAL = {

@@ -34,6 +34,7 @@ class DataRecord:
     deviation: tuple[float, ...]
     rules: int  # the version of the rules that numbered the classes, split the images and hashed them
     test_list: str | None = None  # the file that named the test images of an outside model
+    content: str | None = None  # and a hash of those that ignores the model's crop and its order of classes
 
     @property
     def moments(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

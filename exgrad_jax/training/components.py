@@ -15,6 +15,7 @@ from exgrad_jax.runs import defaults
 from exgrad_jax.runs.config import Config
 
 MakeOptimizer = Callable[[optax.Schedule], optax.GradientTransformation]
+_USUAL_WEIGHT = 0.025  # a root mean square
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,4 +55,19 @@ def _adamw(config: Any, schedule: optax.Schedule) -> optax.GradientTransformatio
     return optax.adamw(schedule, weight_decay=config.weight_decay)
 
 
-_OPTIMIZERS = {"sgd": _sgd, "adamw": _adamw}
+def _scaled_adamw(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """AdamW whose step grows with a tensor's weights, once they are larger than is usual.
+
+    Adam's step does not depend on their size, so it hardly moves large ones. Those of timm's resnet18.a1_in1k are ten
+    times the usual.
+    """
+    return optax.chain(
+        optax.scale_by_adam(),
+        optax.scale_by_param_block_rms(_USUAL_WEIGHT),
+        optax.scale(1 / _USUAL_WEIGHT),
+        optax.add_decayed_weights(config.weight_decay),
+        optax.scale_by_learning_rate(schedule),
+    )
+
+
+_OPTIMIZERS = {"sgd": _sgd, "adamw": _adamw, "scaled-adamw": _scaled_adamw}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.evaluation.images import stored_training_hashes
-from exgrad_jax.evaluation.trained import fixed_images, named_weights
+from exgrad_jax.evaluation.trained import by_state_name, fixed_images, named_weights
 from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.checkpoints import digest
@@ -48,16 +48,19 @@ class Source:
                 f"--freeze={record.config.freeze} matches the last layer, which is new and random because the classes "
                 "differ from those of --init. Leave it out of the pattern."
             )
-        wanted = named_weights(fresh)
-        for name in sorted((wanted.keys() | self.arrays.keys()) - head):
-            here, there = (arrays[name].shape if name in arrays else "missing" for arrays in (wanted, self.arrays))
+        wanted, stored = named_weights(fresh), self.arrays
+        if network.state_dict:  # a PyTorch module may freeze other weights than it did there
+            groups = dict(zip(by_state_name(wanted), wanted, strict=True))
+            stored = {groups.get(name, name): array for name, array in by_state_name(stored).items()}
+        for name in sorted((wanted.keys() | stored.keys()) - head):
+            here, there = (arrays[name].shape if name in arrays else "missing" for arrays in (wanted, stored))
             if here != there:
                 raise ValueError(
                     f"--init={record.config.init} trained {self.record.model} on images of shape "
                     f"{self.record.dataset.image_shape}, and its weights do not fit: {name} is {there} there and "
                     f"{here} here."
                 )
-        leaves = [own if name in head else self.arrays[name].astype(own.dtype) for name, own in wanted.items()]
+        leaves = [own if name in head else stored[name].astype(own.dtype) for name, own in wanted.items()]
         return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
 
 

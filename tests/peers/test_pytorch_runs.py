@@ -47,6 +47,7 @@ def test_autoattack_takes_a_module_and_its_layout():
     pixels, labels, robust = labelled_by(module := linear())
     result = autoattack(module, nchw(pixels), torch.tensor(labels), epsilon=EPSILON, attacks=["apgd-t"])
     np.testing.assert_array_equal(result.robust, robust)
+    assert result.adversarial.flags.c_contiguous  # as x.view needs
     np.testing.assert_array_equal(module(torch.tensor(result.adversarial)).argmax(1).numpy() == labels, robust)
 
 
@@ -56,14 +57,22 @@ def test_models_without_a_run_get_rows_in_one_block(tmp_path):
     options = {"data": data, "epsilon": EPSILON, "attacks": ["apgd-t"]}
     entry = evaluate(model=linear(), out=tmp_path / "a", name="theirs", **options)
     assert (entry["clean"], entry["apgd_t"]) == (100, pytest.approx(100 * robust.mean()))
-    assert evaluate(tmp_path / "a", model=linear(1), attacks=["apgd-t"]) == entry  # the folder has the weights
+    assert evaluate(tmp_path / "a", model=linear(), attacks=["apgd-t"]) == entry
+    with pytest.raises(ValueError, match="this model has other weights"):
+        evaluate(tmp_path / "a", model=linear(1))
+    turned = linear()
+    turned.load_state_dict({name: tensor.flip(0) for name, tensor in turned.state_dict().items()})
+    same = evaluate(model=turned, out=tmp_path / "c", name="turned", model_classes=list("3210"), **options)
+    assert (same["clean"], same["apgd_t"]) == (100, entry["apgd_t"])
     with pytest.raises(ValueError, match="holds another model"):
         evaluate(model=linear(1), out=tmp_path / "a", **options)
     assert "near that of guessing" in evaluate(model=linear(1), out=tmp_path / "b", **options)["warnings"][-1]
 
     report([tmp_path], tmp_path / "report")
     rows = read_csv(tmp_path / "report/accuracy.csv", "mean")
-    assert {row["method"] for row in rows} == {"theirs", "Sequential"} and len({row["block"] for row in rows}) == 1
+    assert {row["method"] for row in rows} == {"theirs", "turned", "Sequential"} and len(
+        {row["block"] for row in rows}
+    ) == 1
     assert float(next(row for row in rows if row["method"] == "theirs")["apgd_t"]) == entry["apgd_t"]
 
 
@@ -95,6 +104,7 @@ def test_a_module_trains_resumes_and_comes_back_as_a_state_dict(tmp_path, monkey
     runs.assert_identical(train(Config(out=tmp_path / "stopped", **settings), model=module, data=data), run)
 
     trained = small().eval()
+    module[0].requires_grad_(False)  # it is still the same model
     trained.load_state_dict(safetensors.torch.load_file(export(run, model=small, checkpoint="last")), strict=True)
     assert trained[1].num_batches_tracked == 6 * 4
     assert torch.equal(trained[1].bias, before["1.bias"]) and not torch.equal(trained[1].weight, before["1.weight"])
@@ -141,6 +151,19 @@ def test_a_timm_model_is_evaluated_on_timms_own_pixels_and_classes(tmp_path, bac
     np.testing.assert_allclose(ours[ours[:, 0].argsort()], theirs[theirs[:, 0].argsort()], atol=1e-4)
     labels = [["owl", "ant"].index(path.parent.name) for path in files]
     assert (entry["images"], entry["clean"]) == (6, pytest.approx(100 * np.mean(theirs.argmax(1) == labels)))
+
+
+def test_a_module_gets_torchvisions_pixels_by_default(tmp_path):
+    files, module = photos(tmp_path / "val", ["ant", "owl"], 4), small().eval()
+    for size, resize in ((16, 16), (None, 256)):
+        evaluate(model=module, data=tmp_path / "val", image_size=size, attacks=["clean"], out=tmp_path / str(size))
+        crop = transforms.Compose([transforms.Resize(resize), transforms.CenterCrop(size or 224)])
+        ours = open_test_set(Run(tmp_path / str(size)).record()).split.images(np.arange(8))
+        assert {image.tobytes() for image in ours} == {np.array(crop(Image.open(path))).tobytes() for path in files}
+    for path in files:
+        Image.open(path).reduce(8).save(path)
+    with pytest.raises(ValueError, match="far below the default of 224"):
+        evaluate(model=module, data=tmp_path / "val", out=tmp_path / "small")
 
 
 def test_a_timm_model_is_not_evaluated_with_a_random_last_layer(tmp_path, backbone):

@@ -165,6 +165,14 @@ def test_frozen_weights_get_no_gradient_decay_or_awp_step(optimizer):
         toys.assert_close(state.weights.params["head"]["kernel"] - head, expected, 1e-4)
 
 
+def test_scaled_adamw_is_adamw_for_small_weights_and_grows_with_large_ones():
+    params = {"small": np.array([0.01, -0.02], np.float32), "large": np.array([0.1, -0.7], np.float32)}  # RMS 0.5
+    optimizer = assemble(Config(recipe="finetune")).optimizer(lambda _: 1e-3)
+    updates, _ = optimizer.update(jax.tree.map(lambda _: np.array([3.0, -0.2]), params), optimizer.init(params), params)
+    for name, factor in {"small": 1, "large": 20}.items():  # Adam's first step is the gradient's sign
+        np.testing.assert_allclose(updates[name], -1e-3 * (factor * np.array([1, -1]) + 0.05 * params[name]), 1e-4)
+
+
 def test_adamw_has_its_own_rate_and_decoupled_decay():
     network, weights = tiny()
     step = trainer(Config(method="pgd-at", optimizer="adamw"), network, attack=fixed_attack)
