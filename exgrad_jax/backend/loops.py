@@ -46,7 +46,7 @@ def hoisted_jit[T](function: Callable[..., T], jit: Callable[..., Any], *example
     program, outputs = jax.make_jaxpr(function, return_shape=True)(*examples)
     first, rest = _split(program.jaxpr)
     # Weights that are used as they are need no copy.
-    known = dict(zip(first.constvars, program.consts, strict=True))
+    known: dict[Any, Any] = dict(zip(first.constvars, program.consts, strict=True))
     derived = [variable for variable in first.outvars if variable not in known]
 
     def derive(weights: list[Any]) -> list[Any]:

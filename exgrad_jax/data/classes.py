@@ -44,7 +44,7 @@ def read_class_order(classes: str | Path | Sequence[str]) -> tuple[str, ...]:
     names = read_names("--model-classes", classes) if isinstance(classes, str | Path) else list(map(str, classes))
     if len(names) < 2 or len(set(names)) < len(names):
         raise ValueError(
-            f"--model-classes must name each of the model's classes once, one a line. It has {some(names)}."
+            f"--model-classes must name each of the model's classes once, one a line: {some(names) or 'it is empty'}."
         )
     return tuple(names)
 

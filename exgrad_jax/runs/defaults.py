@@ -15,7 +15,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "fast": {"method": "awp", "attack_steps": 2, "ema": 0.995}
     | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
     | {"radius": 0.8, "response": "adjoint"},  # used only if the user chooses ExGrad instead of AWP
-    "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.25, 0.75), "ema": 0.995}
+    "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.1, 0.4), "ema": 0.995}
     | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1}
     | {"radius": 0.8, "response": "adjoint"},
 }

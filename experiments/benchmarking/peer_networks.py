@@ -20,7 +20,7 @@ class _Transformer(nn.Module):
 def build(name: str, side: int, classes: int) -> nn.Module:
     if name.startswith(TIMM):
         name = name.removeprefix(TIMM)
-        options = {"img_size": side} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
+        options: dict = {"img_size": side} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
         return timm.create_model(name, num_classes=classes, **options)
     network = nn.Sequential()
 

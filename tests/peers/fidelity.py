@@ -27,7 +27,7 @@ def main():
         torch.manual_seed(0)
         options = {"drop_path_rate": 0} if "swin" in name else {}
         module = modules.wide_resnet() if name == "wide-resnet" else timm.create_model(name, num_classes=10, **options)
-        module, side = modules.disturbed(module), 64 if name == "wide-resnet" else 224
+        module, side = modules.disturbed(module), 224 if name.endswith("224") else 64
         images = np.random.default_rng(0).random((2, side, side, 3), np.float32)
         for training in (False, True) if modules.has_batch_norm(module) else (False,):
             rows = {"float32": modules.gaps(module, images, training)}

@@ -1,5 +1,7 @@
 """Whole networks, translated, against PyTorch itself; and the modules that must be refused."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -9,8 +11,11 @@ import torchvision
 from torch import nn
 from torch.nn import functional as F
 
+from exgrad_jax import Config
 from exgrad_jax.backend import with_fast_convolutions
 from exgrad_jax.models.network import make_network
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.step import TrainStep
 from tests.peers.modules import Function, disturbed, gaps, has_batch_norm, wide_resnet
 
 
@@ -47,6 +52,18 @@ def test_the_cpus_own_convolutions_keep_float32s_accuracy():
     images = np.random.default_rng(0).random((3, 64, 64, 3), np.float32)
     found = gaps(disturbed(wide_resnet()), images, True, wrap=with_fast_convolutions)
     assert all(gap < 1e-4 for gap in found.values()), found
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_a_step_lowers_for_an_accelerator_with_channels_last_and_its_attack_in_bfloat16(platform, monkeypatch):
+    network = make_network(wide_resnet(), 10, (64, 64, 3), ((0,) * 3, (1,) * 3), seed=0, checked=False)
+    step = TrainStep(assemble(Config(recipe="finetune", precision="mixed")), network, 100)
+    state = jax.eval_shape(lambda: step.init(network.init()))
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    traced = jax.jit(step.step).trace(state, np.zeros((8, 64, 64, 3), np.uint8), np.zeros(8, np.int32))
+    text = traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
+    assert re.search(r"stablehlo\.convolution.*xbf16>", text) and "callback" not in text
+    assert not re.search(r"tensor<8x(16|32)x64x64x", text)  # no activation is ever channels-first
 
 
 def load(module):
