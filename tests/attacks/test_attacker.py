@@ -136,7 +136,8 @@ def test_weights_are_arguments_and_the_callers_precision_is_kept(wrap):
         model = CompiledModel(
             wrap(lambda x: x.reshape(40, -1) @ weights), jax.ShapeDtypeStruct(IMAGES.shape, np.float32)
         )
-    text = model._backward.func.lower(*model._backward.args, IMAGES, LABELS, LABELS, 0, (cross_entropy,)).as_text()
+    program, labels = model._program((cross_entropy,)), LABELS.astype(np.int32)
+    text = program.func.lower(*program.args, IMAGES, labels, labels, np.int32(0)).as_text()
     assert "%arg0: tensor<100x10xf32>" in text
     assert text.count("precision = [HIGHEST, HIGHEST]") == text.count("dot_general") == 2
 

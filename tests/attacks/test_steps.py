@@ -172,5 +172,8 @@ def test_on_a_gpu_every_program_of_the_model_is_deterministic(monkeypatch):
     asked, jit = [], jax.jit
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "jit", lambda f, **options: asked.append(options.get("compiler_options")) or jit(f))
-    CompiledModel(row_model(), jax.ShapeDtypeStruct((2, 10, 10, 3), np.float32))
-    assert asked == 3 * [{"xla_gpu_deterministic_ops": True}]
+    images, labels = np.zeros((2, 10, 10, 3), np.float32), np.zeros(2, np.int32)
+    model = CompiledModel(row_model(), jax.ShapeDtypeStruct(images.shape, images.dtype))
+    for loss in (None, *APGD.losses):
+        model.evaluate(images, labels, labels, loss)
+    assert len(asked) >= 3 and all(options == {"xla_gpu_deterministic_ops": True} for options in asked)

@@ -72,7 +72,7 @@ def follow(attack, state):
     batch, update = Batch(IMAGES, LABELS, TARGETS, None), jax.jit(attack.update)
     for count in range(attack.passes):
         point, loss = state.point, attack.losses[count % len(attack.losses)]
-        output = model.evaluate(point, LABELS, TARGETS, loss)
+        output = model.evaluate(point, np.int32(LABELS), np.int32(TARGETS), loss)
         state = update(batch, state, output, np.full(len(IMAGES), count))
         yield np.asarray(point), output, state
 
