@@ -111,6 +111,11 @@ LAYERS = {
     "masked attention": Function(lambda x: attend(x, attn_mask=_MASK) + attend(x, attn_mask=_MASK.float().log())),
     "multi-head": Function(lambda x, f: f(*[tokens(x)] * 3)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
     "encoder": Function(lambda x, f: f(tokens(x)), nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)),
+    "normalised encoder": Function(
+        lambda x, norm, f: f(tokens(norm(x))),
+        transforms.Normalize([0.1] * 4, [0.2] * 4),
+        nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True),
+    ),
     "joining": Function(lambda x: torch.cat([*x.chunk(3, 2)[::-1], torch.stack(x.unbind(1)[::-1], 1)], 2)),
     "moving": Function(lambda x: x.roll((2, -1), (2, 3)).flip(1).repeat(1, 2, 1, 1).permute(0, 3, 1, 2)[:, 1::2]),
     "repeating": Function(lambda x: x.repeat_interleave(2, 1).tril().cumsum(2)),

@@ -89,7 +89,7 @@ class Sign(torch.autograd.Function):
             Function(lambda x: x + torch.tensor(x.detach().numpy())),
             r"cannot record Function at .*test_networks.py, line",
         ),
-        (Function(lambda x: x[x > 0.5].sum() + x), "cannot record"),
+        (Function(lambda x: x[x > 0.5].sum() + x), "The operation aten.index.Tensor"),
         (Function(lambda x: F.dropout(x)), "random in evaluation mode"),
         (Function(lambda x: x + Sign.apply(x - 0.5)), "other gradients than in PyTorch.*autograd.Function"),
         (Function(torch.no_grad()(lambda x: 2 * x)), "has no gradient"),

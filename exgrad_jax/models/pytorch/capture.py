@@ -6,11 +6,13 @@ import io
 import logging
 import math
 import operator
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,6 +20,7 @@ import torch
 import torch._functorch.config
 from torch._decomp import get_decompositions
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from exgrad_jax.models.pytorch.graph import OPERATIONS, RANDOM, Graph, Node, Value
 
@@ -109,13 +112,19 @@ def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
     table.update(get_decompositions([torch.ops.aten.grid_sampler_2d.default]))
     shapes = torch.export.ShapesCollection()
     shapes[example] = {0: torch.export.Dim.AUTO}
+
+    def export() -> Any:
+        program = torch.export.export(module, (example,), dynamic_shapes=shapes)
+        _detach_where_no_grad(program.graph_module)
+        return program.run_decompositions(table)
+
     try:
-        # With real tensors beside its symbolic ones, export gets past an `if` on a value. torchvision's Normalize has
-        # one. `_branched_on` then makes sure that the value cannot change.
+        with _quietly(), _normalize_without_a_branch(), contextlib.suppress(GuardOnDataDependentSymNode):
+            return export()
+        # With real tensors beside its symbolic ones, export gets past an `if` on a value. `_branched_on` then makes
+        # sure that the value cannot change. This comes second, because it fixes the batch size of attention layers.
         with _quietly(), torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True):
-            program = torch.export.export(module, (example,), dynamic_shapes=shapes)
-            _detach_where_no_grad(program.graph_module)
-            return program.run_decompositions(table)
+            return export()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames[1:] if not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)]
@@ -124,6 +133,18 @@ def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
         raise ValueError(
             f"torch.export cannot record {type(module).__name__}{place}: {cause} {TENSORS_ALONE}"
         ) from error
+
+
+def _normalize_without_a_branch() -> contextlib.AbstractContextManager:
+    """torchvision's Normalize asks whether a deviation is zero, which stops export."""
+
+    def normalize(images: torch.Tensor, mean: Any, std: Any, inplace: bool = False) -> torch.Tensor:
+        mean, std = (torch.as_tensor(one, dtype=images.dtype) for one in (mean, std))
+        mean, std = (one[:, None, None] if one.ndim == 1 else one for one in (mean, std))
+        return images.sub_(mean).div_(std) if inplace else (images - mean) / std
+
+    home = sys.modules.get("torchvision.transforms._functional_tensor")
+    return mock.patch.object(home, "normalize", normalize) if home else contextlib.nullcontext()
 
 
 def _detach_where_no_grad(module: Any) -> None:
