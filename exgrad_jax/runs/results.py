@@ -1,6 +1,7 @@
 """results.json: a run's evaluations, and the headline figures that follow from them."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from exgrad_jax.attacks import catalog
@@ -9,8 +10,9 @@ from exgrad_jax.runs.folder import Run
 
 Evaluation = dict[str, Any]
 
-HEADLINE = ("clean", "pgd", "apgd_ce", "apgd_t", "autoattack")
-_SETTING = ("weights", "data", "norm", "epsilon", "seed")
+PAPER_COLUMNS = ("clean", "pgd", "apgd_ce", "apgd_t", "autoattack")
+HEADLINE = ("clean", "pgd", "apgd_ce", "apgd_t", "quick", "autoattack", "rand")
+_SETTING = ("weights", "data", "norm", "epsilon", "seed", "budget")
 
 
 def column(attack: str) -> str:
@@ -19,13 +21,13 @@ def column(attack: str) -> str:
 
 
 TITLES = {"clean": "clean", "pgd": "PGD"} | {column(name): entry.title for name, entry in catalog.ATTACKS.items()}
-TITLES["autoattack"] = "AutoAttack"
+TITLES |= {"quick": "quick", "autoattack": "AutoAttack", "rand": "rand"}
 
 
 def read_attacks(words: str | Iterable[str]) -> list[str]:
     """The attacks that --attacks names, with spaces or commas between them."""
     text = ",".join([words] if isinstance(words, str) else words)
-    attacks, known = text.lower().replace("_", "-").split(","), ["clean", "pgd", *catalog.ATTACKS, "autoattack"]
+    attacks, known = text.lower().replace("_", "-").split(","), [name.replace("_", "-") for name in TITLES]
     if not set(attacks) <= set(known):
         raise ValueError(f"--attacks={text} must name some of {','.join(known)}.")
     return attacks
@@ -33,33 +35,60 @@ def read_attacks(words: str | Iterable[str]) -> list[str]:
 
 def attack_versions() -> dict[str, int]:
     """By column. Whatever was stored without a version has version 1."""
-    return {"pgd": catalog.PGD_VERSION} | {column(name): entry.version for name, entry in catalog.ATTACKS.items()}
+    others = {"pgd": catalog.PGD_VERSION, "screen": catalog.SCREEN.version, "rand": catalog.RAND_VERSION}
+    return others | {column(name): entry.version for name, entry in catalog.ATTACKS.items()}
 
 
 def has_old_attack(evaluation: Evaluation) -> bool:
     """Whether an attack behind its figures has been changed since."""
-    used = (name for name in attack_versions() if evaluation.get(name) is not None or name in evaluation["cumulative"])
-    return any(evaluation.get("attack_versions", {}).get(name, 1) != attack_versions()[name] for name in used)
+    used = {name for name in TITLES if evaluation.get(name) is not None} | set(evaluation.get("cumulative", ()))
+    used |= set(map(column, catalog.AUTOATTACK)) if used & {"quick", "autoattack"} else set()
+    used |= {"screen"} if "quick" in used else set()
+    stored = evaluation.get("attack_versions", {})
+    return any(stored.get(name, 1) != version for name, version in attack_versions().items() if name in used)
 
 
-def add_evaluations(run: Run, new: list[Evaluation], about: dict[str, Any]) -> None:
+def add_evaluations(run: Run, new: list[Evaluation], about: dict[str, Any], curve: Sequence[Evaluation] = ()) -> None:
     """Puts evaluations in results.json, each in place of any of the same setting and size.
 
     `about` updates the file's other keys. Each headline figure comes from the largest evaluation that has it, of the
-    checkpoint and threat that those keys name.
+    checkpoint and threat that those keys name. `curve` holds points of accuracy against epsilon.
     """
-    results: dict[str, Any] = dict.fromkeys(("checkpoint", "chosen_by", *_SETTING)) | {"finished": False}
+    results: dict[str, Any] = dict.fromkeys(("checkpoint", "chosen_by", *_SETTING[:-1])) | {"finished": False}
     results |= run.results() | about
-    entries = results.pop("evaluations", []) + new
-    evaluations = {(*map(entry.get, _SETTING), entry["images"]): entry for entry in entries}
+    evaluations = {_place(entry): entry for entry in results.pop("evaluations", []) + new}
     results["evaluations"] = [entry for entry in evaluations.values() if entry["clean"] is not None]
+    if curve:
+        points = {_place(point): point for point in results.get("curve", [])}
+        results["curve"] = list(
+            (points | {_place(new): _joined(points.get(_place(new)), new) for new in curve}).values()
+        )
     largest: dict[str, Any] = {}
     for entry in reversed(evaluations_of(results, results)):
-        largest |= {name: entry for name in HEADLINE if entry[name] is not None}
+        largest |= {name: entry for name in HEADLINE if entry.get(name) is not None}
     headline = {name: largest[name][name] if name in largest else None for name in HEADLINE}
     headline["images"] = {name: largest[name]["images"] if name in largest else None for name in HEADLINE}
     rest = {key: value for key, value in results.items() if key not in headline}
     files.write_json(run.path / "results.json", headline | rest)
+
+
+def _place(entry: Evaluation) -> str:
+    return json.dumps([*map(entry.get, _SETTING), entry["images"]])
+
+
+def _joined(old: Evaluation | None, new: Evaluation) -> Evaluation:
+    """A point of the curve keeps the figures of attacks that were asked for earlier."""
+    if old is None or has_old_attack(old):
+        return new
+    warnings = list(dict.fromkeys(old["warnings"] + new["warnings"]))
+    return old | new | {"error": old["error"] | new["error"], "warnings": warnings}
+
+
+def own_curve(run: Run) -> list[Evaluation]:
+    """The points of accuracy against epsilon for the chosen checkpoint, in the run's own norm and test set."""
+    results = run.results()
+    points = (point for point in results.get("curve", []) if _matches(point, results | {"epsilon": point["epsilon"]}))
+    return sorted(points, key=lambda point: (-point["images"], point["epsilon"]))
 
 
 def own_evaluations(run: Run) -> list[Evaluation]:
@@ -69,7 +98,10 @@ def own_evaluations(run: Run) -> list[Evaluation]:
 
 
 def evaluations_of(results: dict[str, Any], setting: dict[str, Any]) -> list[Evaluation]:
-    """Those with the weights, data, threat and seed of `setting`, largest first."""
-    entries = results.get("evaluations", [])
-    found = (entry for entry in entries if all(entry.get(key) == setting.get(key) for key in _SETTING))
+    """Those with the weights, data, threat, seed and budget of `setting`, largest first."""
+    found = (entry for entry in results.get("evaluations", []) if _matches(entry, setting))
     return sorted(found, key=lambda entry: -entry["images"])
+
+
+def _matches(entry: Evaluation, setting: dict[str, Any]) -> bool:
+    return all(entry.get(key) == setting.get(key) for key in _SETTING)
