@@ -36,9 +36,20 @@ class Outside:
 
     @classmethod
     def open(
-        cls, model: Any, data: Any, test_list: Any, model_classes: Any, devices: Devices, **settings: Any
+        cls,
+        model: Any,
+        data: Any,
+        test_list: Any,
+        model_classes: Any,
+        devices: Devices,
+        *,
+        random: bool = False,
+        **settings: Any,
     ) -> "Outside":
-        """Writes nothing. `settings` are those of `Config`. A model that the folder holds must be this one."""
+        """Writes nothing. `settings` are those of `Config`. A model that the folder holds must be this one.
+
+        With `random`, the model may be random in evaluation mode.
+        """
         if model is None or data is None:
             raise ValueError("Name a run folder. Or, for a model that was trained elsewhere, give --model and --data.")
         if isinstance(model, str) and is_built_in(model):
@@ -72,7 +83,7 @@ class Outside:
         if config.image_size and not settings["image_size"] and not names["model"].startswith(TIMM):
             _check_default_size(test, survey.name)
         try:
-            network = network_for(record, model)
+            network = network_for(record, model, random=random)
         except WrongClasses as error:
             raise ValueError(f"{error} Name each of its logits, in order, in a file for --model-classes.") from error
         trained = Trained(network, jax.device_get(network.init()), epoch_name(0))

@@ -66,11 +66,17 @@ def load_model(run_dir: str | os.PathLike[str], *, checkpoint: str = "best", mod
 
 
 def open_trained(
-    run: Run, which: str = "best", model: Any = None, compared: Iterable[str] = _ADVICE, hosts: Devices | None = None
+    run: Run,
+    which: str = "best",
+    model: Any = None,
+    compared: Iterable[str] = _ADVICE,
+    hosts: Devices | None = None,
+    *,
+    random: bool = False,
 ) -> Trained:
     """Refuses a `model` that does not compute, with the checkpoint's weights, what the run's own did.
 
-    With `hosts`, the first of them reads the folder for all.
+    With `hosts`, the first of them reads the folder for all. With `random`, the model may be random in evaluation mode.
     """
     record = shared_record(run, hosts) if hosts else run.record()
     if model is None and not is_known(record.model):
@@ -80,7 +86,8 @@ def open_trained(
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
     is_named_again = record.outside and model is not None
-    network, shape = network_for(record, model, pretrained=is_named_again), record.dataset.image_shape
+    network = network_for(record, model, pretrained=is_named_again, random=random)
+    shape = record.dataset.image_shape
 
     def load() -> tuple[Weights, tuple[str, dict[str, Any]]]:
         checkpoint = run.checkpoint(which)

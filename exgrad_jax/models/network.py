@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +20,7 @@ from exgrad_jax.method.modes import mode_arguments, mode_flags
 from exgrad_jax.method.nnx import is_transient, run_model, set_mode
 from exgrad_jax.method.trees import Tree, is_float, widen
 from exgrad_jax.models.architectures import ConvNet, Moments, make_plan
+from exgrad_jax.models.randomness import IF_MEANT, fixed_key
 
 _TRANSIENT_COLLECTIONS = ("intermediates", "cache", "perturbations")  # Linen's; each pass starts without them
 _FLAX = nn.Module, nnx.Module
@@ -44,6 +46,7 @@ class Apply(Protocol):
         """The float32 logits and the new statistics.
 
         With a `key` the model is in training mode. With a `dtype` its convolutions and matrix products run in that.
+        A model that is random in evaluation mode always makes the same draw there.
         """
 
 
@@ -52,6 +55,11 @@ class Network:
     init: Callable[[], Weights]
     apply: Apply
     state_dict: Callable[[Tree, Tree], dict[str, Any]] | None = None  # for a PyTorch module, from its weights
+    sampler: Callable[[Weights, jax.Array, jax.Array], jax.Array] | None = None  # for a model that may be random
+
+    def sample(self, weights: Weights, images: jax.Array, key: jax.Array) -> jax.Array:
+        """The float32 logits in evaluation mode, with whatever the model draws in that mode coming from `key`."""
+        return self.sampler(weights, images, key) if self.sampler else self.apply(weights, images)[0]
 
     @functools.cached_property
     def logits(self) -> Any:
@@ -81,6 +89,7 @@ def make_network(
     *,
     pretrained: bool = True,
     checked: bool = True,
+    random: bool = False,
 ) -> Network:
     """`model` is a built-in name, "timm:NAME", "module:factory", a factory, or what a factory returns.
 
@@ -90,6 +99,7 @@ def make_network(
     Args:
         pretrained: Whether timm's weights are wanted. A run's own need no download.
         checked: Whether to try the model out. A caller that has done so on another copy can spare the time.
+        random: Whether a Linen or PyTorch model may be random in evaluation mode. See `Network.sample`.
     """
     key, example = jax.random.key(seed), jnp.zeros((2, *image_shape), jnp.float32)
     if isinstance(model, str) and is_built_in(model):
@@ -104,13 +114,13 @@ def make_network(
         model = _seeded(key, functools.partial(_call_factory, model, classes, image_shape, key))
     match model:
         case _ if is_pytorch(model):
-            network = _from_pytorch(model, image_shape, normalisation, checked)
+            network = _from_pytorch(model, image_shape, normalisation, checked, random)
         case nnx.Module():
             network = _from_nnx(model)
         case nn.Module():
-            network = _from_linen(model, _initialiser(model, key, example), example)
+            network = _from_linen(model, _initialiser(model, key, example), example, random)
         case (nn.Module() as module, {"params": _} as variables):
-            network = _from_linen(module, lambda: variables, example)
+            network = _from_linen(module, lambda: variables, example, random)
         case (nn.Module(), _):
             raise ValueError("The Linen module's variables have no 'params'. Pass all of them: {'params': ..., ...}.")
         case _:
@@ -181,60 +191,98 @@ def _call_factory(factory: Any, *arguments: Any) -> Any:
 
 def _built_in(module: ConvNet, key: jax.Array, example: jax.Array) -> Network:
     def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
-        return _run_linen(module, weights, images, key, dtype=dtype)
+        return _run_linen(module, weights, images, key is not None, key, dtype=dtype)
 
     variables = _initialiser(module, key, example)
     return Network(lambda: _split(variables()), apply)
 
 
-def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Array) -> Network:
+def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Array, random: bool) -> Network:
     def weights() -> Weights:
         return _split(variables())
 
     # A collection that `sow` fills has other shapes after a pass on another number of images. Statistics do not.
     before = after = _shapes(weights).statistics
     if set(before) - {"batch_stats"}:
-        _, after = _shapes(lambda: _run_linen(module, weights(), jnp.repeat(example, 2, 0), jax.random.key(0)))
+        _, after = _shapes(lambda: _run_linen(module, weights(), jnp.repeat(example, 2, 0), True, fixed_key()))
     sown = [name for name in before if jax.tree.map(jnp.shape, before[name]) != jax.tree.map(jnp.shape, after[name])]
-    return _users_network(lambda: _split(variables(), sown), functools.partial(_run_linen, module))
+    streams = _evaluation_streams(module, weights, example) if random else []
+
+    def sample(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
+        rngs = {name: jax.random.fold_in(fixed_key() if key is None else key, i) for i, name in enumerate(streams)}
+        return _run_linen(module, weights, images, False, rngs)
+
+    def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
+        return sample(weights, images, None) if key is None else _run_linen(module, weights, images, True, key)
+
+    return _users_network(lambda: _split(variables(), sown), forward, lambda *arguments: sample(*arguments)[0])
+
+
+def _evaluation_streams(module: nn.Module, weights: Callable[[], Weights], example: jax.Array) -> list[str]:
+    """The random streams that a module asks for in evaluation mode. Linen names them only in its errors.
+
+    One key could stand in for them all, but nn.vmap and nn.scan would then repeat a draw that they are told to split.
+    """
+    streams: list[str] = []
+    while True:
+        try:
+            _shapes(lambda: _run_linen(module, weights(), example, False, dict.fromkeys(streams, fixed_key())))
+        except ValueError as error:
+            missing = re.search(r'needs PRNG for "(.*?)"', str(error))
+            if not missing or missing[1] in streams:
+                raise
+            streams.append(missing[1])
+        else:
+            return streams
 
 
 def _from_nnx(model: nnx.Module) -> Network:
     graph, *parts = nnx.split(model, nnx.Param, nnx.RngKey, nnx.Any(nnx.RngCount, is_transient), ...)
     params, keys, constants, statistics = nnx.as_pure(parts)
 
-    def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
+    def run(weights: Weights, images: jax.Array, key: jax.Array | None, training: bool) -> Any:
         # The random streams start from the step's key, so they need no place in a checkpoint.
         streams, structure = jax.tree.flatten(keys)
         if key is not None:
             streams = [jax.random.split(jax.random.fold_in(key, i), old.shape) for i, old in enumerate(streams)]
         merged = nnx.merge(graph, *weights, jax.tree.unflatten(structure, streams), constants, copy=True)
-        set_mode(merged, training=key is not None)
-        return run_model(merged, images, parts[-1], training=key is not None)
+        set_mode(merged, training)
+        return run_model(merged, images, parts[-1], training)
 
-    return _users_network(lambda: Weights(params, statistics), forward)
+    return _users_network(
+        lambda: Weights(params, statistics),
+        lambda weights, images, key: run(weights, images, key, training=key is not None),
+        lambda weights, images, key: run(weights, images, key, training=False)[0],
+    )
 
 
-def _from_pytorch(module: Any, image_shape: tuple[int, ...], moments: Moments | None, checked: bool) -> Network:
+def _from_pytorch(
+    module: Any, image_shape: tuple[int, ...], moments: Moments | None, checked: bool, random: bool
+) -> Network:
     from exgrad_jax.models.pytorch.module import Translation
 
-    translation = Translation(module, image_shape, moments, checked)
-    network = _users_network(lambda: Weights(translation.params, translation.buffers), translation)
+    translation = Translation(module, image_shape, moments, checked, random=random)
+    network = _users_network(lambda: Weights(translation.params, translation.buffers), translation, translation.sample)
     return dataclasses.replace(network, state_dict=translation.state_dict)
 
 
-def _users_network(weights: Callable[[], Weights], forward: Callable[..., Any]) -> Network:
+def _users_network(weights: Callable[[], Weights], forward: Callable[..., Any], sample: Callable[..., Any]) -> Network:
     """Holds a user's model to float32 weights and logits, and runs its products in the dtype that is asked for."""
 
-    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
-        weights = jax.tree.map(jnp.asarray, weights)  # NNX would update NumPy arrays in place
+    def call(function: Callable[..., Any], weights: Weights, images: jax.Array, key: Any, training: bool) -> Any:
         try:
-            logits, statistics = with_products_in(dtype, forward)(weights, images, key)
+            return function(jax.tree.map(jnp.asarray, weights), images, key)  # NNX would update NumPy arrays in place
         except flax.errors.FlaxError as error:
-            raise _explain(error, training=key is not None) from error
+            raise _explain(error, training) from error
+
+    def apply(weights: Weights, images: jax.Array, key: jax.Array | None = None, dtype: Any = None) -> Any:
+        logits, statistics = call(with_products_in(dtype, forward), weights, images, key, training=key is not None)
         return jax.tree.map(widen, logits), statistics
 
-    return Network(lambda: jax.tree.map(_to_float32, weights()), apply)
+    def sampler(weights: Weights, images: jax.Array, key: jax.Array) -> jax.Array:
+        return widen(call(sample, weights, images, key, training=False))
+
+    return Network(lambda: jax.tree.map(_to_float32, weights()), apply, sampler=sampler)
 
 
 def _to_float32(leaf: Any) -> jax.Array:
@@ -254,6 +302,7 @@ def _explain(error: Exception, training: bool) -> ValueError:
     advice = "It is called with NHWC images alone, and with its mode if it takes an argument such as `train`."
     if not training and isinstance(error, flax.errors.InvalidRngError):
         advice = "It must not be random there: give __call__ a `train` argument, and use deterministic=not train."
+        advice += f" {IF_MEANT}"
     if not training and isinstance(error, flax.errors.ModifyScopeVariableError):
         advice = "It must change nothing there: give __call__ a `train` argument, and use_running_average=not train."
     cause = str(error).partition(" (https://")[0].rstrip(".")
@@ -286,9 +335,11 @@ def _split(variables: Any, sown: Sequence[str] = ()) -> Weights:
     return Weights(variables["params"], {name: value for name, value in variables.items() if name not in left_out})
 
 
-def _run_linen(module: nn.Module, weights: Weights, images: jax.Array, key: jax.Array | None, **options: Any) -> Any:
-    module, arguments = _in_mode(module, training=key is not None)
+def _run_linen(
+    module: nn.Module, weights: Weights, images: jax.Array, training: bool, rngs: Any, **options: Any
+) -> Any:
+    module, arguments = _in_mode(module, training)
     variables = {"params": weights.params, **weights.statistics}
-    mutable = [*_TRANSIENT_COLLECTIONS, *(() if key is None else weights.statistics)]
-    logits, new = module.apply(variables, images, **arguments, **options, rngs=key, mutable=mutable)
+    mutable = [*_TRANSIENT_COLLECTIONS, *(weights.statistics if training else ())]
+    logits, new = module.apply(variables, images, **arguments, **options, rngs=rngs, mutable=mutable)
     return logits, {name: flax.core.unfreeze(new.get(name, old)) for name, old in weights.statistics.items()}

@@ -53,7 +53,7 @@ def capture(module: torch.nn.Module, image_shape: tuple[int, ...], names: Mappin
     calls = [node for node in program.graph.nodes if node.name in needed and node.op == "call_function"]
     stored = [spec for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT and spec.arg.name in needed]
     return Graph(
-        nodes=[_translated(node, type(module).__name__) for node in calls],
+        nodes=[_translated(node, type(module).__name__, module.training) for node in calls],
         images=images,
         state={spec.arg.name: names[spec.target] for spec in stored if spec.target in names},
         constants={
@@ -184,11 +184,14 @@ def _batch_sizes(program: Any, size: Any) -> tuple[int, float]:
     return 1 if bounds.lower <= 2 else int(bounds.lower), float(bounds.upper)
 
 
-def _translated(node: Any, model: str) -> Node:
+def _translated(node: Any, model: str, training: bool) -> Node:
     target, result = node.target, node.meta.get("val")
     origin, name = f"The operation {target} in {_layer(node, model)}", ""
     if isinstance(target, torch._ops.OpOverload):
         name, arguments = _name_and_arguments(node)
+        if name == "normal" and training:
+            # PyTorch gives torch.normal a gradient of zero. That would blind an attack, so only training follows it.
+            name = "normal_without_gradient"
         operation = OPERATIONS.get(name) or RANDOM.get(name)
     else:
         arguments, operation = list(node.args), _ON_SIZES.get(target)

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from exgrad_jax.models.pytorch import elementwise, layers, spatial, tensors
+from exgrad_jax.models.pytorch import draws, elementwise, layers, spatial, tensors
 from exgrad_jax.models.pytorch.layout import ChannelsLast, Operation, as_stored, plain
 
 OPERATIONS = elementwise.OPERATIONS | tensors.OPERATIONS | spatial.OPERATIONS | layers.OPERATIONS
-RANDOM = layers.RANDOM
+RANDOM = draws.RANDOM | layers.RANDOM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,9 @@ class Graph:
     def random_node(self) -> Node | None:
         return next((node for node in self.nodes if node.is_random), None)
 
-    def __call__(self, state: Mapping[str, Any], images: jax.Array, key: Any) -> tuple[jax.Array, dict[str, Any]]:
+    def __call__(
+        self, state: Mapping[str, Any], images: jax.Array, source: draws.Draws | None
+    ) -> tuple[jax.Array, dict[str, Any]]:
         """The logits of NHWC images, and the tensors of the state that have changed."""
         if not self.batch_sizes[0] <= len(images) <= self.batch_sizes[1]:
             raise ValueError(
@@ -59,9 +61,9 @@ class Graph:
         values = jax.tree.map(jnp.asarray, values) | {self.images: ChannelsLast(images)}
         for number, node in enumerate(self.nodes):
             arguments = jax.tree.map(lambda one: values[one.name] if isinstance(one, Value) else one, node.arguments)
-            keys = [jax.random.fold_in(key, number)] if node.is_random else []
+            sources = [source.for_node(number)] if source and node.is_random else []
             try:
-                result = node.operation(*keys, *arguments)
+                result = node.operation(*sources, *arguments)
             except (TypeError, IndexError, ValueError, NotImplementedError) as error:
                 cause = str(error).partition("\n")[0]
                 raise ValueError(f"{node.origin} cannot be translated to JAX as it is used here: {cause}") from error

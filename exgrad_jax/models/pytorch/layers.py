@@ -1,4 +1,4 @@
-"""PyTorch's normalisation, matrix products, attention and random draws, with their arguments in ATen's order.
+"""PyTorch's normalisation, matrix products, attention and dropout, with their arguments in ATen's order.
 
 Where ATen returns further values for its own backward pass, these return `None` or leave them out.
 """
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from exgrad_jax.models import batch_norm
-from exgrad_jax.models.pytorch.layout import ChannelsLast, Operation, as_stored, last, on_plain, plain
+from exgrad_jax.models.pytorch.draws import Draws
+from exgrad_jax.models.pytorch.layout import ChannelsLast, Operation, as_stored, last, on_plain
 
 
 def _affine(weight: Any, bias: Any, like: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,16 +67,16 @@ def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Arra
     return _scaled(jnp.tensordot(x, weight, (-1, -1)), None, bias)
 
 
-def _dropout(key: jax.Array, x: Any, rate: float, training: bool | None = True) -> tuple[Any]:
+def _dropout(draws: Draws, x: Any, rate: float, training: bool | None = True) -> tuple[Any]:
     array, _, tensor = as_stored(x)
     if training is False:
         return (x,)
-    kept = jax.random.bernoulli(key, 1 - rate, array.shape)
+    kept = draws.uniform(array.shape) < 1 - rate
     return (tensor(jnp.where(kept, array, 0) / ((1 - rate) or 1)),)
 
 
 def _attention(
-    key: jax.Array | None,
+    draws: Draws | None,
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
@@ -95,7 +96,7 @@ def _attention(
         shares = jax.nn.softmax(scores, where=mask)
     else:
         shares = jax.nn.softmax(scores + mask, where=mask > -jnp.inf)
-    return (shares if key is None else _dropout(key, shares, dropout)[0]) @ values
+    return (shares if draws is None else _dropout(draws, shares, dropout)[0]) @ values
 
 
 OPERATIONS: dict[str, Operation] = {
@@ -112,16 +113,5 @@ OPERATIONS: dict[str, Operation] = {
     "_log_softmax": on_plain(lambda x, dim, _: jax.nn.log_softmax(x, dim)),
     "scaled_dot_product_attention": on_plain(lambda *arguments: _attention(None, *arguments)),
 }
-# These take a key before their arguments.
-RANDOM: dict[str, Operation] = {
-    "native_dropout": _dropout,
-    "attention_with_dropout": on_plain(_attention),
-    "bernoulli.p": lambda key, x, p: jax.random.bernoulli(key, p, x.shape),
-    "bernoulli.default": lambda key, p: jax.random.bernoulli(key, plain(p)),
-    "rand": jax.random.uniform,
-    "randn": jax.random.normal,
-    "rand_like": lambda key, x: jax.random.uniform(key, x.shape),
-    "randn_like": lambda key, x: jax.random.normal(key, x.shape),
-    "uniform": lambda key, x, low, high: jax.random.uniform(key, x.shape, minval=low, maxval=high),
-    "normal_functional": lambda key, x, mean, deviation: mean + deviation * jax.random.normal(key, x.shape),
-}
+# These take a source of draws before their arguments.
+RANDOM: dict[str, Operation] = {"native_dropout": _dropout, "attention_with_dropout": on_plain(_attention)}

@@ -1,7 +1,10 @@
 """A PyTorch module as a pure function of its weights, which is checked against the module before it is used."""
 
+import contextlib
 import copy
 import functools
+import pickle
+import random as python_random
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +14,16 @@ import numpy as np
 import torch
 
 from exgrad_jax.models.pytorch.capture import TENSORS_ALONE, as_array, capture
+from exgrad_jax.models.pytorch.draws import FromKey
 from exgrad_jax.models.pytorch.graph import Graph
+from exgrad_jax.models.pytorch.pinned import Pinned, pinned_in_pytorch
+from exgrad_jax.models.randomness import IF_MEANT, fixed_key
 
 Arrays = dict[str, Any]
 
 _CHECKED_IMAGES = 4
 _ROUNDING = 4e-6
+_REPEATS = 20  # A coin falls the same way this often once in a million times.
 # Beyond ten times what rounding does to PyTorch's own results. Rounding can flip a ReLU, and so move a gradient far.
 _TOLERANCES = {"logits": 1e-3, "new statistics": 1e-3, "gradients": 0.05}
 _CUSTOM_GRADIENTS = (
@@ -28,13 +35,23 @@ _CUSTOM_GRADIENTS = (
 class Translation:
     """It works on a copy of `module`. With `moments`, images are normalised by that mean and deviation first.
 
+    A module that is random in evaluation mode is refused, unless `random` is set.
+
     Attributes:
         params: the weights to train, under their names in the state dict and in PyTorch's layout.
         buffers: the rest of the state: BatchNorm's statistics, and weights that need no gradient.
     """
 
-    def __init__(self, module: Any, image_shape: tuple[int, ...], moments: Any = None, checked: bool = True) -> None:
-        self._module, self._moments, self._checked = _copied(module), moments, checked
+    def __init__(
+        self,
+        module: Any,
+        image_shape: tuple[int, ...],
+        moments: Any = None,
+        checked: bool = True,
+        *,
+        random: bool = False,
+    ) -> None:
+        self._module, self._moments, self._checked, self._random = _copied(module), moments, checked, random
         self._shape, self._graphs = image_shape, dict[bool, Graph]()
         state, first_names = self._module.state_dict(keep_vars=True), dict[int, str]()
         # Layers may share a tensor, which then has several names.
@@ -48,10 +65,20 @@ class Translation:
         self.buffers = {name: as_array(state[name]) for key, name in first_names.items() if key not in trained}
 
     def __call__(self, weights: tuple[Arrays, Arrays], images: jax.Array, key: jax.Array | None) -> Any:
-        """The logits of NHWC images and the new buffers. With a `key`, the module is in training mode."""
+        """The logits of NHWC images and the new buffers.
+
+        With a `key`, the module is in training mode. Without one, a random module always makes the same draw.
+        """
         training, (params, buffers) = key is not None, weights
-        logits, updates = self._graph(training)(params | buffers, self._normalised(images), key)
+        graph = self._graph(training)
+        draws = FromKey(fixed_key() if key is None else key) if graph.random_node else None
+        logits, updates = graph(params | buffers, self._normalised(images), draws)
         return logits, {name: updates.get(name, old) if training else old for name, old in buffers.items()}
+
+    def sample(self, weights: tuple[Arrays, Arrays], images: jax.Array, key: jax.Array) -> jax.Array:
+        """The logits of NHWC images in evaluation mode, with whatever the module draws there coming from `key`."""
+        params, buffers = weights
+        return self._graph(False)(params | buffers, self._normalised(images), FromKey(key))[0]
 
     def state_dict(self, params: Arrays, buffers: Arrays) -> dict[str, np.ndarray]:
         """What the module's own class loads."""
@@ -69,16 +96,18 @@ class Translation:
         if training not in self._graphs:
             images = np.random.default_rng(0).random((_CHECKED_IMAGES, *self._shape), np.float32)
             _run(self._in_mode(training), self._normalised(images))  # for a clear error, if it cannot run at all
+            if self._checked and not training:
+                _check_repeats(self._in_mode(training), self._normalised(images))
             graph = capture(self._in_mode(training), self._normalised(images).shape[1:], self._names)
-            if not training and (node := graph.random_node):
+            if not (training or self._random) and (node := graph.random_node):
                 raise ValueError(
                     f"{node.origin} is random in evaluation mode, and the standard attacks would overstate such a "
-                    "model's robustness. For dropout, pass training=self.training."
+                    f"model's robustness. For dropout, pass training=self.training. {IF_MEANT}"
                 )
             if training:
                 self._check_branches(graph)
             if self._checked:
-                # Random draws cannot be compared. The gradients of the weights then are, in evaluation mode.
+                # If training draws random numbers, the gradients of the weights are compared in evaluation mode.
                 in_training = training and not graph.random_node
                 with jax.core.eval_context():
                     self._check(self._graph(False) if training > in_training else graph, images, in_training, training)
@@ -101,7 +130,7 @@ class Translation:
 
         def translated(params: Arrays, buffers: Arrays, images: jax.Array) -> dict[str, Any]:
             def score(params: Arrays, images: jax.Array) -> Any:
-                logits, updates = graph(params | buffers, images, None)
+                logits, updates = graph(params | buffers, images, Pinned())
                 return jnp.sum(logits * _direction(logits.shape)), (logits, updates)
 
             gradients, (logits, updates) = jax.grad(score, 0 if of_weights else 1, has_aux=True)(params, images)
@@ -109,7 +138,7 @@ class Translation:
 
         with jax.default_matmul_precision("highest"):
             ours = jax.jit(translated)(self.params, self.buffers, images)
-        reference = functools.partial(self._reference, training, list(graph.updates), of_weights)
+        reference = functools.partial(self._reference, graph, training, of_weights)
         noise = np.random.default_rng(1).standard_normal(images.shape, np.float32)
         theirs, rounded = reference(images), reference(images * (1 + _ROUNDING * noise))
         for name, tolerance in _TOLERANCES.items():
@@ -120,13 +149,14 @@ class Translation:
                     f"{'training' if training else 'evaluation'} mode, they differ by {gap:.2g} of their norm. {advice}"
                 )
 
-    def _reference(self, training: bool, updated: list[str], of_weights: bool, images: np.ndarray) -> dict[str, Any]:
+    def _reference(self, graph: Graph, training: bool, of_weights: bool, images: np.ndarray) -> dict[str, Any]:
         module = self._in_mode(training)
         state = module.state_dict(keep_vars=True)
         weights = {name: state[name].requires_grad_(of_weights) for name in self.params}
         inputs = torch.tensor(images, requires_grad=True)
         with torch.enable_grad():
-            logits = _run(module, inputs)
+            with pinned_in_pytorch() if graph.random_node else contextlib.nullcontext():
+                logits = _run(module, inputs)
             if not logits.requires_grad:
                 raise ValueError(
                     f"{type(module).__name__} has no gradient. Remove torch.no_grad from its forward method."
@@ -138,7 +168,7 @@ class Translation:
 
         return {
             "logits": as_array(logits),
-            "new statistics": {name: as_array(module.state_dict()[name]) for name in updated},
+            "new statistics": {name: as_array(module.state_dict()[name]) for name in graph.updates},
             "gradients": {name: gradient(one) for name, one in weights.items()} if of_weights else gradient(inputs),
         }
 
@@ -181,6 +211,22 @@ def _run(module: torch.nn.Module, images: Any) -> torch.Tensor:
     if not logits.isfinite().all():
         raise ValueError(f"{name} gives logits that are not finite in PyTorch. Check its weights.")
     return logits
+
+
+def _check_repeats(module: torch.nn.Module, images: np.ndarray) -> None:
+    """`_run` always starts PyTorch's generator from one state, so logits that change have another source."""
+
+    def generators() -> bytes:
+        return pickle.dumps((python_random.getstate(), np.random.get_state()))  # noqa: NPY002
+
+    before, first = generators(), as_array(_run(module, images))
+    for _ in range(1 if generators() == before else _REPEATS):
+        if _gap(as_array(_run(module, images)), first) > _TOLERANCES["logits"]:
+            raise ValueError(
+                f"In evaluation mode, {type(module).__name__} gives other logits on each call, and its translation "
+                "would always give the first. It must keep no state there, and must draw with torch.rand and the like: "
+                "not with Python's random, NumPy or a generator of its own."
+            )
 
 
 def _direction(shape: tuple[int, ...]) -> np.ndarray:
