@@ -36,6 +36,11 @@ class Group:
         """Whether the method mixes its gradients, or would if --beta-* had not fixed them."""
         return None in self.record.coefficients or sum(map(bool, self.record.coefficients)) > 1
 
+    def curve_images(self, part: str) -> int:
+        """How many "val" or "test" images training measured after each epoch."""
+        images = self.record.dataset.images[part]
+        return min(self.record.config.test_size or images, images) if part == "test" else images
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -45,10 +50,12 @@ class Block:
     recipe: str  # what its groups share, beyond the defaults
     chosen_by: str
     groups: list[Group]
+    baseline: str = ""  # in a table of differences, the row that they are from
 
     @property
     def heading(self) -> str:
-        return f"{self.title}. {self.recipe}.\nCheckpoint chosen by {self.chosen_by}."
+        baseline = f" Baseline: {self.baseline}." if self.baseline else ""
+        return f"{self.title}. {self.recipe}. Checkpoint chosen by {self.chosen_by}.{baseline}"
 
 
 def arrange(settings: list[list[FinishedRun]]) -> list[Block]:

@@ -1,103 +1,59 @@
-"""A table as Markdown, LaTeX and CSV. Users' names stay text in each."""
+"""A table as Markdown and as CSV. Users' names stay text in each."""
 
 import csv
-import dataclasses
 import io
 import re
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from exgrad_jax.reporting import published
-from exgrad_jax.reporting.runs import FinishedRun
+from exgrad_jax.reporting.layout import Cell, Layout
 from exgrad_jax.reporting.tables import Row, Table, spread
-
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$", "–": "--"},
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """A table in plain strings, so that every format shows the same."""
-
-    table: Table
-    header: list[str]
-    sections: list[tuple[str, list[tuple[list[str], list[FinishedRun]]]]]  # a line of the paper's has no runs
-    notes: list[str]
-
-
-def lay_out(table: Table, left_out: list[str]) -> Layout:
-    notes = list(dict.fromkeys(note for _, rows in table.sections for row in rows for note in row.notes))
-
-    def lines(row: Row) -> Iterator[tuple[list[str], list[FinishedRun]]]:
-        marks = "".join(f" [{notes.index(note) + 1}]" for note in row.notes)
-        cells = [_cell(row.cells.get(name), table.decimals[name]) for name in table.columns]
-        yield [row.label + marks, str(len(row.runs)), f"{row.images:,}", *cells], row.runs
-        if row.paper:
-            cells = [
-                _cell([row.paper[name]] if name in row.paper else None, table.decimals[name]) for name in table.columns
-            ]
-            yield [published.LABEL, "3", "", *cells], []
-
-    sections = [(block.heading, [line for row in rows for line in lines(row)]) for block, rows in table.sections]
-    numbered = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
-    return Layout(table, ["method", "seeds", table.images, *table.columns.values()], sections, numbered + left_out)
 
 
 def as_markdown(layout: Layout) -> str:
-    def line(cells: list[str]) -> str:
-        return f"| {' | '.join(map(_markdown, cells))} |"
+    def line(cells: Iterable[Cell]) -> str:
+        texts = (f"**{_markdown(str(cell))}**" if cell.bold else _markdown(str(cell)) for cell in cells)
+        return f"| {' | '.join(texts)} |"
 
-    parts = [f"# {layout.table.title}", _markdown(layout.table.caption)]
+    rule = "|" + " --- |" * layout.text_columns + " ---: |" * (len(layout.header) - layout.text_columns)
+    parts = [f"# {layout.table.title}", _markdown(layout.caption)]
     for heading, lines in layout.sections:
-        rule = "| --- |" + " ---: |" * (len(layout.header) - 1)
-        parts += [f"**{_markdown(heading)}**", "\n".join([line(layout.header), rule, *(line(c) for c, _ in lines)])]
-    parts += [*map(_markdown, layout.notes), "## Run folders", "\n".join(_sources(layout, "- ", _markdown))]
-    return "\n\n".join(parts) + "\n"
-
-
-def as_latex(layout: Layout) -> str:
-    """One tabular, with its headings and notes inside, so that it cannot be pasted without them."""
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(_latex, cells)) + r" \\"
-
-    def across(text: str) -> list[str]:
-        return [rf"\multicolumn{{{len(layout.header)}}}{{l}}{{{_latex(part)}}} \\" for part in textwrap.wrap(text, 90)]
-
-    parts = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{l{'r' * (len(layout.header) - 1)}}}"]
-    parts += [r"\toprule", line(layout.header)]
-    for heading, lines in layout.sections:
-        parts += [r"\midrule", *across(heading), r"\midrule", *(line(cells) for cells, _ in lines)]
-    parts += [r"\bottomrule", *(part for note in (layout.table.caption, *layout.notes) for part in across(note))]
-    return "\n".join([*parts, r"\end{tabular}", *_sources(layout, "% ", _one_line)]) + "\n"
+        rows = [line(map(Cell, layout.header)), rule, *(line(own.cells) for own in lines)]
+        parts += [f"**{_markdown(heading)}**", "\n".join(rows)]
+    sources = "\n".join(f"- {_markdown(source)}" for source in layout.sources())
+    return "\n\n".join([*parts, *map(_markdown, layout.notes), "## Run folders", sources]) + "\n"
 
 
 def as_csv(table: Table, left_out: list[str]) -> str:
-    """Unrounded. `kind` is mean, run, paper or note."""
-    figures = [column for name in table.columns for column in (name, f"{name}_std")]
-    about = ["kind", "block", "recipe", "chosen_by", "method", "seeds", "seed", "images"]
+    """Unrounded, and with every column, whether it was measured or not. `kind` is mean, run, paper or note."""
+    is_paired = any(row.differences for row in table.rows)
+    suffixes = ("", "_error", "_margin") if is_paired else ("", "_std")
+    figures = [name + suffix for name in table.columns for suffix in suffixes]
+    detail = table.detail.replace(" ", "_")
+    about = ["kind", "block", "recipe", "chosen_by", "method", *filter(None, [detail]), "seeds", "seed", "images"]
+    about += ["baseline", "baseline_seeds"] if is_paired else []
+    lines = []
+    for block, rows in table.sections:
+        shared = {"block": block.title, "recipe": block.recipe, "chosen_by": block.chosen_by}
+        shared |= {"baseline": block.baseline} if is_paired else {}
+        for row in rows:
+            names = {"method": row.label} | ({detail: row.detail} if detail else {})
+            lines += [shared | names | line for line in _csv_lines(row)]
+    lines += [{"kind": "note", "notes": note} for note in (*table.notes, *left_out)]
     text = io.StringIO()
     writer = csv.DictWriter(text, [*about, *figures, "checkpoint", "folder", "notes"], lineterminator="\n")
     writer.writeheader()
-    lines = [
-        {"block": block.title, "recipe": block.recipe, "chosen_by": block.chosen_by, "method": row.label} | line
-        for block, rows in table.sections
-        for row in rows
-        for line in _csv_lines(row)
-    ]
-    lines += [{"kind": "note", "notes": note} for note in left_out]
     writer.writerows({name: _no_formula(value) for name, value in line.items()} for line in lines)
     return text.getvalue()
 
 
 def _csv_lines(row: Row) -> Iterator[dict[str, Any]]:
-    means: dict[str, Any] = {}
+    means: dict[str, Any] = {"baseline_seeds": len(row.baseline_runs)} if row.differences else {}
     for name, values in row.cells.items():
         means[name], means[f"{name}_std"] = spread(values)
+    for name, difference in row.differences.items():
+        means[name], means[f"{name}_error"], means[f"{name}_margin"] = difference
     yield {"kind": "mean", "seeds": len(row.runs), "images": row.images, "notes": " ".join(row.notes)} | means
     for number, run in enumerate(row.runs):
         about = {"kind": "run", "seed": run.seed, "images": row.images, "notes": " ".join(row.warnings[number])}
@@ -108,28 +64,8 @@ def _csv_lines(row: Row) -> Iterator[dict[str, Any]]:
         yield about | {"method": f"{row.label}: {published.LABEL}"} | row.paper
 
 
-def _cell(values: list[float] | None, decimals: int) -> str:
-    if values is None:
-        return "–"
-    return " ± ".join(f"{number:.{decimals}f}" for number in spread(values) if number is not None)
-
-
-def _sources(layout: Layout, bullet: str, escape: Callable[[str], str]) -> Iterator[str]:
-    for block, rows in layout.table.sections:
-        for run, label in {run: row.label for row in rows for run in row.runs}.items():
-            yield bullet + escape(f"Of {block.title}, {label}, seed {run.seed}: {run.path}")
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.splitlines())
-
-
 def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", _one_line(text))
-
-
-def _latex(text: str) -> str:
-    return _one_line(text).replace("--", "-\0-").translate(str.maketrans(_LATEX | {"\0": "{}"}))
+    return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", " ".join(text.splitlines()))
 
 
 def _no_formula(value: Any) -> Any:

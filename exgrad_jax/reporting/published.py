@@ -5,7 +5,7 @@ from typing import Any
 
 from exgrad_jax.reporting.runs import FinishedRun
 from exgrad_jax.runs.record import RunRecord
-from exgrad_jax.runs.results import HEADLINE
+from exgrad_jax.runs.results import PAPER_COLUMNS
 
 LABEL = "the paper's, chosen on the test set"
 
@@ -29,7 +29,7 @@ _ROWS: dict[str, dict[str, Any]] = {
     "adv 0": {"beta_adv": 0},
     "fixed": {"beta_clean": -0.326, "beta_adv": 0.601, "beta_awp": 0.725},
 }
-# In %, in the order of HEADLINE.
+# In %, in the order of PAPER_COLUMNS.
 _ACCURACY: dict[str, dict[str, tuple[float, ...]]] = {
     "cifar10": {
         "PGD-AT": (83.00, 53.41, 52.69, 49.15, 49.12),
@@ -83,7 +83,7 @@ def accuracy(run: FinishedRun, images: int) -> dict[str, float]:
     """The paper's figures for this run's row, if it has them and ours are on the whole test set; else nothing."""
     block, row = place(run)
     whole = images == run.record.dataset.images["test"]
-    return dict(zip(HEADLINE, _ACCURACY.get(block, {}).get(row, ()), strict=False)) if whole else {}
+    return dict(zip(PAPER_COLUMNS, _ACCURACY.get(block, {}).get(row, ()), strict=False)) if whole else {}
 
 
 def coefficients(run: FinishedRun) -> dict[str, float]:

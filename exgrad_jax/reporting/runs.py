@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from exgrad_jax.runs.checkpoints import epoch_name
 from exgrad_jax.runs.fingerprint import Fingerprint
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.metrics import EpochMetrics
 from exgrad_jax.runs.record import RunRecord, short_hash
-from exgrad_jax.runs.results import HEADLINE, Evaluation, own_evaluations
+from exgrad_jax.runs.results import HEADLINE, Evaluation, evaluations_of, own_curve, own_evaluations
 
 _WEIGHTS = "initial weights fingerprint"
 
@@ -26,6 +27,8 @@ class FinishedRun:
     history: list[EpochMetrics]
     checkpoint: str
     evaluations: dict[int, Evaluation]  # of the chosen checkpoint under the run's own threat, by their images
+    last_evaluations: dict[int, Evaluation] = dataclasses.field(default_factory=dict)  # likewise, of the last one
+    curve: list[Evaluation] = dataclasses.field(default_factory=list)  # the points of accuracy against epsilon
     tags: dict[str, str] = dataclasses.field(default_factory=dict)  # equal where the runs' fingerprints match
 
     @property
@@ -36,6 +39,15 @@ class FinishedRun:
     def setting(self) -> dict[str, Any]:
         """All that tells one row from another."""
         return self.record.identity | self.tags | {"name": self.record.config.name, "seed": None}
+
+    def has_image_order_of(self, other: "FinishedRun") -> bool:
+        """Whether each index stands for the same test image in both. Outside models may crop it differently."""
+        ours, theirs = self.record.dataset, other.record.dataset
+        if ours.fingerprint["test"] == theirs.fingerprint["test"]:
+            return True
+        return (
+            ours.content is not None and ours.content == theirs.content and self.record.classes == other.record.classes
+        )
 
 
 def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[FinishedRun]], list[str]]:
@@ -48,12 +60,11 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finish
 
     finished, left_out = [], []
     for run in folders.values():
-        record, history = run.record(), run.metrics()
+        record = run.record()
         if run.is_finished():
-            evaluations = {entry["images"]: entry for entry in own_evaluations(run)}
-            finished.append(FinishedRun(run.path.absolute(), record, history, run.results()["checkpoint"], evaluations))
+            finished.append(_read(run, record))
         else:
-            progress = f"{len(history)} of {record.config.epochs} epochs"
+            progress = f"{len(run.metrics())} of {record.config.epochs} epochs"
             cause = "its evaluation is unfinished" if record.outside else f"it is unfinished, after {progress}"
             left_out.append(f"{run.path} is left out: {cause}.")
     if not finished:
@@ -66,6 +77,16 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finish
         if kept is not one:
             left_out.append(f"{one.path} is left out: it has the settings and the seed of {kept.path}.")
     return [[seeds[seed] for seed in sorted(seeds)] for seeds in settings.values()], left_out
+
+
+def _read(run: Run, record: RunRecord) -> FinishedRun:
+    results = run.results()
+    own = {entry["images"]: entry for entry in own_evaluations(run)}
+    # The name tells the end of training from a checkpoint that was the last one when it was evaluated.
+    name = epoch_name(record.config.epochs)
+    weights = next((entry["weights"] for entry in reversed(results["evaluations"]) if entry["checkpoint"] == name), "")
+    last = {entry["images"]: entry for entry in evaluations_of(results, results | {"weights": weights})}
+    return FinishedRun(run.path.absolute(), record, run.metrics(), results["checkpoint"], own, last, own_curve(run))
 
 
 def _tag(runs: list[FinishedRun]) -> None:
@@ -100,6 +121,6 @@ def _find(run: Run) -> Iterator[Run]:
 def _thoroughness(run: FinishedRun) -> list[int]:
     """Which of two copies to keep. It must not look at their accuracies."""
     return [
-        max((images for images, entry in run.evaluations.items() if entry[name] is not None), default=0)
+        max((images for images, entry in run.evaluations.items() if entry.get(name) is not None), default=0)
         for name in reversed(HEADLINE)
     ]

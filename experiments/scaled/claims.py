@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from exgrad_jax.reporting.paired import Difference, paired_difference
 from exgrad_jax.runs.results import TITLES
 from experiments.scaled.rows import FAST, MAIN, RADII
 from experiments.scaled.summaries import Summary
@@ -15,38 +16,28 @@ Runs = dict[str, dict[int, Summary]]  # by label and seed
 NOT_RUN = "not run"
 
 
-class Difference(NamedTuple):
+class Comparison(NamedTuple):
     accuracies: tuple[float, float]
-    error: float
+    gap: Difference
     seeds: int
     images: int
-    has_spread: bool = True  # whether the error includes that between seeds
-
-    @property
-    def points(self) -> float:
-        return self.accuracies[0] - self.accuracies[1]
 
     def verdict(self, least: float = 0) -> str:
-        """On the claim that it is above `least`. Two errors decide."""
-        if not self.has_spread:
-            return "needs more seeds"
-        if abs(self.points - least) <= 2 * self.error:
+        """On the claim that the gap is above `least`. Its 95% interval decides."""
+        if abs(self.gap.points - least) <= self.gap.margin:
             return "within noise"
-        return "holds" if self.points > least else "does not hold"
+        if self.seeds == 1:  # the spread over seeds, which one seed cannot show, could only widen the interval
+            return "needs more seeds"
+        return "holds" if self.gap.points > least else "does not hold"
 
 
-def difference(runs: Runs, better: str, worse: str, attack: str) -> Difference | None:
-    """Paired by seed and by image. Its error joins that of the images with that of the seeds."""
+def compare(runs: Runs, better: str, worse: str, attack: str) -> Comparison | None:
+    """On the seeds and images that both rows have."""
     if (both := verdicts(runs, (better, worse), attack)) is None:
         return None
-    gaps = both[0] - both[1]
-    seeds, images = gaps.shape
-    # One seed cannot show how much runs vary, and three may agree by luck, so the main rows set a floor.
-    pairs = (verdicts(runs, pair, attack, images) for pair in itertools.combinations(MAIN, 2))
-    usual = [_variance((pair[0] - pair[1]).mean(1)) for pair in pairs if pair is not None and pair.shape[1] > 1]
-    between_seeds = max(_variance(gaps.mean(1)), statistics.fmean(usual or [0]))
-    error = (_variance(gaps.mean(0)) / images + between_seeds / seeds) ** 0.5
-    return Difference((float(both[0].mean()), float(both[1].mean())), error, seeds, images, seeds > 1 or bool(usual))
+    first, second = both / 100
+    gap = paired_difference(first, second, same_seeds=True)
+    return Comparison((float(both[0].mean()), float(both[1].mean())), gap, *first.shape)
 
 
 def verdicts(runs: Runs, labels: Sequence[str], attack: str, most: float = np.inf) -> np.ndarray | None:
@@ -58,26 +49,25 @@ def verdicts(runs: Runs, labels: Sequence[str], attack: str, most: float = np.in
     return 100.0 * np.array([[row[seed][:images] for seed in counts if counts[seed] == images] for row in rows])
 
 
-def _variance(values: np.ndarray) -> float:
-    return float(values.var(ddof=1)) if len(values) > 1 else 0.0
-
-
 def judge(runs: Runs) -> dict[str, list[list[str]]]:
     """Under each heading, rows of a claim, its figures and its verdict."""
 
     def beats(better: str, worse: str, attack: str, least: float = 0) -> list[str]:
         claim = f"{better} beats {worse} in {TITLES[attack]} accuracy" + (f" by over {least} points" if least else "")
-        if not (gap := difference(runs, better, worse, attack)):
+        if not (found := compare(runs, better, worse, attack)):
             return [claim, "", NOT_RUN]
-        first, second = gap.accuracies
-        figures = f"{first:.2f} against {second:.2f}: {gap.points:+.2f} ± {gap.error:.2f}"
-        return [claim, f"{figures} ({gap.seeds} × {gap.images:,})", gap.verdict(least)]
+        first, second = found.accuracies
+        figures = f"{first:.2f} against {second:.2f}: {found.gap.points:+.2f} ± {found.gap.margin:.2f}"
+        return [claim, f"{figures} ({found.seeds} × {found.images:,})", found.verdict(least)]
+
+    def lead(label: str) -> float:
+        return found.gap.points if (found := compare(runs, label, MAIN[0], "apgd_t")) else -np.inf
 
     low, middle, high = RADII
     strong = ("apgd_t", "autoattack")
     half, equal = FAST
     # APGD-T picks it, since it is measured on more images than AutoAttack, and finds nearly all that that does.
-    best = max(MAIN, key=lambda label: gap.points if (gap := difference(runs, label, MAIN[0], "apgd_t")) else -np.inf)
+    best = max(MAIN, key=lead)
     return {
         "The paper's claim 1: the clean gradient is subtracted": list(_coefficients(runs)),
         "The paper's claim 2: the radius trades clean accuracy for robustness, and ExGrad beats AWP": [

@@ -10,13 +10,13 @@ from pathlib import Path
 import jinja2
 import matplotlib
 
-from exgrad_jax.reporting import blocks, plots
+from exgrad_jax.reporting import blocks, canvas, plots
 from exgrad_jax.reporting.runs import FinishedRun
 from exgrad_jax.reporting.tables import spread
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.defaults import RECIPES
 from exgrad_jax.runs.metrics import best_epoch
-from exgrad_jax.runs.results import HEADLINE, TITLES
+from exgrad_jax.runs.results import PAPER_COLUMNS, TITLES
 from experiments.benchmarking import timing
 from experiments.scaled import claims, rows, summaries
 from experiments.scaled.summaries import Summary
@@ -52,9 +52,9 @@ def write(docs: Path) -> None:
             for label in labels
             if label in runs
         ]
-        with matplotlib.rc_context(plots.STYLE):
+        with matplotlib.rc_context(canvas.STYLE):
             for block in blocks.arrange(settings):
-                next(draw(block)).savefig(docs / "results" / f"{name}.png", dpi=90)
+                next(draw(block)).figure.savefig(docs / "results" / f"{name}.png", dpi=140)
     (docs / "results.md").write_text(text(found, _noted_flags(docs)), "utf-8")
 
 
@@ -109,10 +109,10 @@ def _by_label(found: list[Summary]) -> claims.Runs:
 
 
 def _accuracy(runs: claims.Runs) -> Iterator[str]:
-    yield from timing.table(["method"], ["work", *(TITLES[name] for name in HEADLINE)])
+    yield from timing.table(["method"], ["work", *(TITLES[name] for name in PAPER_COLUMNS)])
     for label, seeds in runs.items():
         cells = [label, f"{statistics.fmean(run.work for run in seeds.values()) / 1e6:.1f}"]
-        for name in HEADLINE:
+        for name in PAPER_COLUMNS:
             # Some rows have more images, and would not compare with the others on those.
             if (right := claims.verdicts(runs, [label], name, rows.THOROUGH.get(name, math.inf))) is not None:
                 mean = " ± ".join(f"{part:.2f}" for part in spread(right[0].mean(1).tolist()) if part is not None)

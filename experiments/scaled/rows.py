@@ -23,14 +23,15 @@ OWN_SETTINGS = (
 THOROUGH = {"apgd_ce": 5000, "apgd_t": 10_000, "autoattack": 1000}
 # 1,000 images cannot resolve the 1.5 points that the fast recipe aims to gain on the best of the main rows.
 _DECIDING = THOROUGH | {"autoattack": 5000}
-_STRONGEST = {"apgd_t": THOROUGH["apgd_t"]}
+_GLANCE = {"apgd_ce": 640, "apgd_t": 640}
+_STRONGEST = _GLANCE | {"apgd_t": THOROUGH["apgd_t"]}
 
 
 class Row(NamedTuple):
     label: str
     config: Config
     seeds: tuple[int, ...] = (0,)
-    attacks: Mapping[str, int] = {}  # the test images that each takes, beyond PGD and the trainer's few for the APGDs
+    attacks: Mapping[str, int] = {}  # the test images that each takes, beyond PGD, which takes them all
 
     @property
     def is_trial(self) -> bool:
@@ -70,7 +71,7 @@ def _written(name: str, value: Any) -> str:
 
 
 def rows(scale: Config) -> list[Row]:
-    def row(label: str, seeds: tuple[int, ...] = (0,), attacks: Mapping[str, int] = {}, **settings: Any) -> Row:
+    def row(label: str, seeds: tuple[int, ...] = (0,), attacks: Mapping[str, int] = _GLANCE, **settings: Any) -> Row:
         config = scale.updated(**settings)
         return Row(label, config.without_ignored(methods.load(config.method)), seeds, attacks)
 
@@ -96,7 +97,7 @@ def rows(scale: Config) -> list[Row]:
         *(row(f"norm-matched, {label}", radius=float(label.split()[-1]), match_norm=True) for label in RADII),
         row("adjoint", attacks=_STRONGEST, response="adjoint"),
         row("attack on batch statistics", three, _STRONGEST, attack_statistics="batch"),
-        *(costing(0.5, row("", **_HELD_OUT | trial)) for trial in _TRIALS),
+        *(costing(0.5, row("", attacks={}, **_HELD_OUT | trial)) for trial in _TRIALS),
     ]
 
 

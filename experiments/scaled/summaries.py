@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from exgrad_jax.attacks.catalog import AUTOATTACK
-from exgrad_jax.evaluation.store import VerdictStore
+from exgrad_jax.evaluation.store import image_scores
 from exgrad_jax.runs.config import INCIDENTAL, Config
 from exgrad_jax.runs.files import write_whole
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.metrics import EpochMetrics
 from exgrad_jax.runs.record import RunRecord
-from exgrad_jax.runs.results import HEADLINE, own_evaluations
+from exgrad_jax.runs.results import PAPER_COLUMNS, own_evaluations
 from experiments.scaled import rows
 
 
@@ -48,13 +47,13 @@ class Summary:
 
 
 def summarise(run: Run, label: str, hardware: str) -> Summary:
-    results, right = run.results(), {}
-    store = VerdictStore(run.path / own_evaluations(run)[0]["verdicts"], np.zeros(run.record().dataset.images["test"]))
-    store.read()
-    for name in HEADLINE if label else ():
-        if count := results["images"][name]:
-            attacks = AUTOATTACK if name == "autoattack" else (name.replace("_", "-"),)
-            right[name] = np.array(store.survivors(attacks, np.arange(count)))
+    right = {}
+    for name in PAPER_COLUMNS if label else ():
+        if entry := next((entry for entry in own_evaluations(run) if entry.get(name) is not None), None):
+            scores = image_scores(run, entry, name)[: entry["images"]]
+            if np.isnan(scores).any():
+                raise ValueError(f"{run.path} has no {name} verdicts on the first test images. Train it anew.")
+            right[name] = scores == 1
     return Summary(label, hardware, run.record(), run.metrics(), right)
 
 

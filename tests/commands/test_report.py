@@ -1,4 +1,3 @@
-import re
 import shutil
 import subprocess
 import sys
@@ -58,14 +57,16 @@ def test_names_stay_text_in_markdown(out):
 
 def test_names_stay_text_in_latex(out):
     source = (out / "accuracy.tex").read_text("utf-8")
-    assert r"=1+1 \textless{}b\textgreater{}x a\_b \& 5\% \$\textbackslash{}bad\{\$ \textbar{}{*}y{*}" in source
-    assert r"ExGrad, R=1 & 2 & 100 & 81.50 $\pm$ 2.12 & 50.00 $\pm$ 0.00 & -- & -- & -- \\" in source
+    assert r"=1+1 \textless{}b\textgreater{}x a\_b \& 5\% \symbol{36}\textbackslash{}bad\{\symbol{36} " in source
+    assert r"\textbar{}{*}y{*}" in source
+    assert r"ExGrad, R=1 & 2 & 100 & 81.50{\scriptsize$\pm$2.12} & 50.00{\scriptsize$\pm$0.00} \\" in source
 
 
 def test_the_csv_has_each_run_and_no_formula(out):
     (mean,) = read_csv(out / "accuracy.csv", "mean")
     assert mean["block"].startswith("'" + NAME)
     assert (float(mean["clean"]), float(mean["clean_std"])) == pytest.approx((81.5, 4.5**0.5))
+    assert mean["autoattack"] == mean["autoattack_std"] == ""
     runs = read_csv(out / "accuracy.csv", "run")
     assert [(run["folder"][-4:], run["seed"], run["clean"]) for run in runs] == [
         ("<i>0", "0", "80.0"),
@@ -75,8 +76,17 @@ def test_the_csv_has_each_run_and_no_formula(out):
 
 @pytest.mark.parametrize("name", ["index.html", "accuracy.md", "accuracy.tex", "accuracy.csv"])
 def test_every_format_says_what_chose_the_checkpoint_and_what_is_left_out(out, name):
-    text = re.sub(r"\} \\\\\n\\multicolumn\{\d\}\{l\}\{", " ", (out / name).read_text("utf-8"))
+    text = (out / name).read_text("utf-8")
     assert "ON THE TEST SET" in text and "unfinished" in text
+
+
+def test_each_pdf_is_as_wide_as_the_column_with_no_type_3_font_and_has_a_caption(out):
+    pdfs = sorted(out.glob("*.pdf"))
+    assert len(pdfs) == 4
+    for path in pdfs:
+        content = path.read_bytes()
+        assert b"/MediaBox [ 0 0 396 " in content and b"/FontFile2" in content and b"/Type3" not in content
+        assert f"{{{path.name}}}\n\\caption" in (out / "figures.tex").read_text("utf-8")
 
 
 def test_an_earlier_reports_files_go_and_no_other_is_touched(out, tmp_path):

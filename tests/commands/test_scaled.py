@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from exgrad_jax import Config
+from exgrad_jax.reporting.paired import Difference
 from experiments import paper
 from experiments.scaled import claims, page, rows, study, summaries
 from experiments.scaled.summaries import Summary
@@ -22,37 +23,35 @@ def runs(**labels):
 
 def test_a_difference_is_paired_on_the_shared_images_and_seeds():
     found = runs(a=[[1, 1, 1, 0, 1, 1], [0, 0, 0, 0]], b=[[1, 0, 0, 0]])
-    # The gaps are 0, 100, 100 and 0, whose sample variance is 10,000 / 3.
-    error = pytest.approx((10_000 / 3 / 4) ** 0.5)
-    assert claims.difference(found, "a", "b", "pgd") == ((75, 25), error, 1, 4, False)
-    assert claims.difference(found, "a", "b", "pgd").verdict() == "needs more seeds"
-    assert claims.difference(found, "a", "b", "autoattack") is claims.difference(found, "a", "c", "pgd") is None
+    compared = claims.compare(found, "a", "b", "pgd")
+    assert (compared.accuracies, compared.gap.points, compared.seeds, compared.images) == ((75, 25), 50, 1, 4)
+    assert claims.compare(found, "a", "b", "autoattack") is claims.compare(found, "a", "c", "pgd") is None
 
 
 def test_a_seed_with_fewer_images_is_left_out():
-    gap = claims.difference(runs(a=[[1, 1], [1, 0, 0, 0], [1, 1, 0, 0]], b=[[0] * 4] * 3), "a", "b", "pgd")
-    assert (gap.points, gap.seeds, gap.images) == (37.5, 2, 4)
-
-
-def test_seeds_that_disagree_widen_the_error():
-    found = runs(a=[[1] * 100, [0] * 100], b=[[0] * 100, [0] * 100])
-    gap = claims.difference(found, "a", "b", "pgd")
-    assert (gap.points, gap.error, gap.verdict()) == (50, 50, "within noise")
-
-
-def test_a_row_with_one_seed_takes_the_main_rows_spread():
-    main = {"PGD-AT": [[1] * 100, [0] * 100], "AWP": [[0] * 100] * 2}
-    # Their gaps of 100 and 0 points have a sample variance of 5,000.
-    gap = claims.difference(runs(a=[[1] * 100], b=[[0] * 100], **main), "a", "b", "pgd")
-    assert (gap.points, gap.error, gap.verdict()) == (100, pytest.approx(5000**0.5), "within noise")
+    compared = claims.compare(runs(a=[[1, 1], [1, 0, 0, 0], [1, 1, 0, 0]], b=[[0] * 4] * 3), "a", "b", "pgd")
+    assert (compared.gap.points, compared.seeds, compared.images) == (37.5, 2, 4)
 
 
 @pytest.mark.parametrize(
-    ("points", "least", "verdict"),
-    [(2.1, 0, "holds"), (-2.1, 0, "does not hold"), (1.9, 0, "within noise"), (2.1, 1.5, "within noise")],
+    ("points", "least", "seeds", "verdict"),
+    [
+        (3.1, 0, 3, "holds"),
+        (-3.1, 0, 3, "does not hold"),
+        (2.9, 0, 3, "within noise"),
+        (3.1, 1.5, 3, "within noise"),
+        (3.1, 0, 1, "needs more seeds"),
+        (2.9, 0, 1, "within noise"),
+    ],
 )
-def test_two_errors_decide(points, least, verdict):
-    assert claims.Difference((30 + points, 30), 1, 1, 100).verdict(least) == verdict
+def test_the_interval_decides(points, least, seeds, verdict):
+    gap = Difference(points, error=1, margin=3)
+    assert claims.Comparison((30 + points, 30), gap, seeds, 100).verdict(least) == verdict
+
+
+def test_every_row_asks_for_both_apgds_itself():
+    for row in rows.rows(rows.SCALE):
+        assert ({"apgd_ce", "apgd_t"} <= row.lacking({}, 10_000).keys()) != row.is_trial
 
 
 def test_a_summary_keeps_every_verdict(tmp_path):
@@ -80,7 +79,7 @@ def test_a_run_whose_folder_is_gone_keeps_the_attacks_that_its_summary_had(tmp_p
 
     def images_after(*columns):
         study.study(scale, tmp_path / "runs", tmp_path, columns, 0, False)
-        return {name: len(page.read(tmp_path)[0].right[name]) for name in row.attacks}
+        return {name: len(page.read(tmp_path)[0].right.get(name, ())) for name in row.attacks}
 
     first = images_after("apgd_ce")
     assert first["apgd_ce"] == 16 > first["apgd_t"]

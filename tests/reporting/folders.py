@@ -1,14 +1,16 @@
 """Run folders with chosen numbers, written without training."""
 
 import csv
+import dataclasses
 import json
 
 import numpy as np
 
+from exgrad_jax.evaluation.store import VerdictStore
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import DataRecord, RunRecord
-from exgrad_jax.runs.results import HEADLINE, TITLES, add_evaluations
+from exgrad_jax.runs.results import PAPER_COLUMNS, TITLES, add_evaluations
 from exgrad_jax.training.components import assemble
 
 FIVE = (80.0, 50.0, 49.0, 47.0, 46.0)
@@ -39,15 +41,42 @@ def write_run(path, figures=None, *, dataset=None, classes=tuple("abcdefghij"), 
 def evaluated(run, images, values, own=True, **changes):
     config, data = run.config(), run.record().dataset.fingerprint["test"]
     setting = {"checkpoint": "epoch-0003", "weights": "w", "data": data, "seed": 0}
+    setting["checkpoint"] = changes.get("checkpoint", setting["checkpoint"])
     setting |= {"norm": config.norm, "epsilon": config.epsilon}
-    entry = dict.fromkeys(TITLES) | dict(zip(HEADLINE, values, strict=False))
+    entry = dict.fromkeys(TITLES) | {"verdicts": "evaluations/verdicts.npz"}
+    entry |= dict(zip(PAPER_COLUMNS, values, strict=False))
     entry |= setting | {"images": images, "standard": True, "warnings": [], "cumulative": {}, "by_class": []} | changes
     add_evaluations(run, [entry], (setting | {"chosen_by": config.select} if own else {}) | {"finished": True})
 
 
+def write_scored(path, pgd, sample=None, *, outside=False, **settings):
+    """A run whose verdict file says which images withstand PGD; all are right when clean. APGD-CE has a `sample`."""
+    run, pgd = write_run(path, finished=False, **settings), np.array(pgd, np.int8)
+    if outside:
+        (run.path / "metrics.jsonl").unlink()
+        data = dataclasses.replace(run.record().dataset, content="e" * 8)
+        run.write_record(dataclasses.replace(run.record(), outside=True, dataset=data, init_weights="f" * 16))
+    store = VerdictStore(run.path / "evaluations/verdicts.npz", np.zeros(len(pgd), int))
+    store.record("clean", np.arange(len(pgd)), False)
+    store.record("pgd", np.arange(len(pgd)), pgd == 0)
+    store.record("apgd-ce", np.arange(sample or 0), pgd[: sample or 0] == 0)
+    store.write()
+    for count in filter(None, (sample, len(pgd))):
+        summary = store.summary(np.arange(count), ["a"])
+        evaluated(run, summary.pop("images"), (), **summary)
+    return run
+
+
+def write_curve(run, images, accuracies, attack="pgd", clean=80.0, warnings=()):
+    """`accuracies` maps each ε, in 255ths, to the accuracy under `attack`."""
+    setting = {key: run.results()[key] for key in ("checkpoint", "weights", "data", "norm", "seed")}
+    setting |= {"images": images, "clean": clean, "error": {}, "warnings": list(warnings)}
+    add_evaluations(run, [], {}, [setting | {"epsilon": e / 255, attack: value} for e, value in accuracies.items()])
+
+
 def write_examples(run):
     clean = np.random.default_rng(0).uniform(0.2, 0.8, (3, 4, 4, 3)).astype(np.float32)
-    (run.path / "evaluations").mkdir()
+    (run.path / "evaluations").mkdir(exist_ok=True)
     arrays = {"labels": [0, 1, 2], "predicted": [0, 2, 1], "broken_by": ["", "apgd_ce", "clean"]}
     np.savez(run.path / "evaluations/examples.npz", clean=clean, adversarial=clean + np.float32(4 / 255), **arrays)
 
