@@ -14,6 +14,7 @@ import numpy as np
 
 from exgrad_jax.attacks.apgd import APGD
 from exgrad_jax.attacks.attacker import Attacker
+from exgrad_jax.attacks.budget import Budget
 from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.backend import shares
 from exgrad_jax.commands import shell
@@ -37,17 +38,18 @@ class Flags:
     out: Path = Path("runs/translated.md")
 
 
-class ShortAPGD(APGD):
-    passes = APGD.check_every
+PASSES = APGD.check_every
 
 
 def our_attack(model: str, images: np.ndarray) -> Any:
     network, weights = steps.fresh_network(model, 10, images.shape[1])
     logits_fn = functools.partial(network.logits, jax.device_put(weights))
-    attacker = Attacker(logits_fn, images, np.argmax(logits_fn(images), 1), Threat(1e-6, "linf"))
+    attacker = Attacker(
+        logits_fn, images, np.argmax(logits_fn(images), 1), Threat(1e-6, "linf"), budget=Budget(apgd_steps=PASSES - 1)
+    )
 
     def attack() -> None:
-        finished = attacker.run("apgd-ce", np.arange(len(images)), ShortAPGD(attacker.threat))
+        finished = attacker.run("apgd-ce", np.arange(len(images)))
         if any(part.broken.any() for part in list(finished)):
             raise ValueError(f"{model} misclassifies an image in a tiny ball, so its attack would end early.")
 
@@ -70,12 +72,10 @@ def main(arguments: list[str] | None = None) -> None:
             *timing.table(["model"], ["ours", "best PyTorch", "PyTorch / ours"]),
         )
         for name in flags.models:
-            jobs = {
-                form: functools.partial(peer, "apgd", TIMM + name, images, ShortAPGD.passes, *form) for form in forms
-            }
+            jobs = {form: functools.partial(peer, "apgd", TIMM + name, images, PASSES, *form) for form in forms}
             seconds = timing.interleaved({"ours": our_attack(TIMM + name, images), **jobs}, flags.rounds)  # type: ignore
             ours, theirs = seconds.pop("ours"), min(seconds.values(), key=statistics.median)
-            times = [[1000 * one / ShortAPGD.passes / flags.images for one in own] for own in (ours, theirs)]
+            times = [[1000 * one / PASSES / flags.images for one in own] for own in (ours, theirs)]
             write(timing.row([name, *map(timing.spread, [*times, list(np.divide(theirs, ours))])]))
 
 

@@ -41,7 +41,7 @@ def test_the_tutorial_ends_with_a_table_and_a_plot(run_commands):
     Path("settings.toml").write_text(*examples("docs/tutorial.md", "toml"))
     rows = run_commands("docs/tutorial.md")
     assert rows.keys() == {"PGD-AT", "ExGrad, R=1"}
-    assert all(row["seeds"] == "2" and float(row["clean"]) > float(row["apgd_t"]) > 50 for row in rows.values())
+    assert all(row["seeds"] == "2" and float(row["clean"]) > float(row["quick"]) > 50 for row in rows.values())
     named = re.findall(r"`((?:report|first)/[\w.-]+)`", (ROOT / "docs/tutorial.md").read_text("utf-8"))
     assert len(named) > 3 and all(Path(path).exists() for path in named)
 

@@ -18,7 +18,6 @@ from exgrad_jax.attacks.losses import cross_entropy, targeted_dlr
 from exgrad_jax.attacks.pgd import check_images, check_steps
 from exgrad_jax.attacks.threat import Threat, per_image
 
-STEPS = 100
 STEP_WEIGHT = 0.75  # The rest is momentum.
 RISING_SHARE = 0.75  # The step size is halved unless more than this share of the steps raised the loss.
 
@@ -40,17 +39,24 @@ class State(NamedTuple):
 
 
 class APGD(EvaluationAttack):
-    """APGD-CE: 100 steps on the cross-entropy, from a random point on the surface of the ball."""
+    """APGD-CE: steps on the cross-entropy, from a random point on the surface of the ball."""
 
     losses = (cross_entropy,)
-    passes = STEPS + 1
     check_every = 6
+
+    @property
+    def passes(self) -> int:
+        return self.budget.apgd_steps + 1
+
+    @property
+    def restarts(self) -> int:
+        return self.budget.apgd_restarts
 
     def start(self, batch: Batch) -> State:
         return initial_state(self.threat, self.threat.sample_surface(batch.key, batch.image))
 
     def update(self, batch: Batch, state: State, output: ModelOutput, count: jax.Array) -> State:
-        return update(self.threat, STEPS, batch.image, state, output.loss, output.gradient, count)
+        return update(self.threat, self.budget.apgd_steps, batch.image, state, output.loss, output.gradient, count)
 
 
 class TargetedAPGD(APGD):

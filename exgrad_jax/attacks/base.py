@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from exgrad_jax.attacks import norms
+from exgrad_jax.attacks.budget import STANDARD, Budget
 from exgrad_jax.attacks.classifier import ModelOutput
 from exgrad_jax.attacks.losses import Loss
 from exgrad_jax.attacks.threat import Threat, per_image
@@ -30,11 +31,12 @@ class EvaluationAttack(abc.ABC):
     """An attack, as pure functions of a state. The state's field `point` holds the images to evaluate next."""
 
     threat: Threat
+    budget: Budget = STANDARD
 
     losses: ClassVar[tuple[Loss | None, ...]]  # whose gradient each pass needs, in rotation; None is a forward pass
-    passes: ClassVar[int]  # through the model, for one image and target
     check_every: ClassVar[int]  # passes between checks for a success; a multiple of `len(losses)`
     targeted: ClassVar[bool] = False  # whether it runs once for each of the likeliest wrong classes
+    stays_in_ball: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not self.supports(self.threat.norm):
@@ -43,6 +45,15 @@ class EvaluationAttack(abc.ABC):
                 f"{type(self).__name__} does not support norm={self.threat.norm!r}. Use {supported}, or leave this "
                 "attack out."
             )
+
+    @property
+    @abc.abstractmethod
+    def passes(self) -> int:
+        """Through the model, for one image, target and start."""
+
+    @property
+    def restarts(self) -> int:
+        return 1
 
     def supports(self, norm: str) -> bool:
         """An attack that uses only the methods of `Threat` supports every norm."""

@@ -7,12 +7,20 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from exgrad_jax.attacks.budget import STANDARD
 from exgrad_jax.attacks.classifier import CompiledModel, LogitsFn, apply, trace
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.backend.programs import short_float
+from exgrad_jax.backend.programs import equations, short_float
 
-TARGETS = 9
+TARGETS = STANDARD.targets
 UNRELIABLE = "The robust accuracy is unreliable"
+RANDOMISED = (
+    "The model looks randomised in evaluation mode: an image's logits change between passes, or with the rest of its "
+    "batch. That makes its robust accuracy unreliable. In evaluation mode, turn dropout off and give BatchNorm its "
+    'running statistics. If it is meant to be random, use --attacks=rand, or version="rand".'
+)
+_MASKED = "That is a sign of masked gradients, which call for an adaptive attack."
+_MASKED_SHARE = 0.002
 
 _Forward = Callable[[np.ndarray], np.ndarray]
 
@@ -75,6 +83,11 @@ def model_doubts(logits_fn: LogitsFn, images: ArrayLike) -> list[str]:
 def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
     """The warnings that one batch of clean `images` is enough for."""
     warnings = _doubts(model.logits, model.logits(images, exact=False), images)
+    # Noise that all the images of a batch share, as in the weights, shows only in the program.
+    if RANDOMISED not in warnings and any(
+        one.primitive.name == "random_bits" for one in equations(model.program.jaxpr)
+    ):
+        warnings.append(RANDOMISED)
     if value := short_float(model.program.jaxpr):
         warnings.append(
             f"The model has {value}, and is attacked as it is. Rounding in under 32 bits can weaken the attacks, so "
@@ -96,11 +109,12 @@ def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
 
 
 def gradient_warnings(zero: int, non_finite: int) -> list[str]:
-    """For the numbers of images with a zero gradient at a start of APGD-T, and with a non-finite one anywhere."""
-    faults = {"zero gradient at the start of APGD-T": zero, "NaN or infinite gradient": non_finite}
+    """For the numbers of images with a zero gradient at a targeted attack's start, and a non-finite one anywhere."""
+    faults = {"zero gradient at the start of a targeted attack": zero, "NaN or infinite gradient": non_finite}
     return [
         f"{UNRELIABLE}: the model has a {fault} for {count} of the images, so the white-box attacks may miss "
-        "adversarial images. Look for a step in logits_fn that is not differentiable."
+        "adversarial images. Look for a step in logits_fn that is not differentiable, and see whether more "
+        "--apgd-restarts or --square-queries lower the figure."
         for fault, count in faults.items()
         if count
     ]
@@ -108,11 +122,22 @@ def gradient_warnings(zero: int, non_finite: int) -> list[str]:
 
 def square_warning(broken: int, total: int) -> str | None:
     """The warning, if one is due, when Square broke `broken` images that white-box attacks left, of `total` in all."""
-    if broken / total <= 0.002:
+    if broken / total <= _MASKED_SHARE:
         return None
     return (
         f"{UNRELIABLE}: Square, which uses no gradients, broke {broken} of {total} images that had withstood the "
-        "white-box attacks. That is a sign of masked gradients, which call for an adaptive attack."
+        f"white-box attacks. {_MASKED} See whether more --square-queries or --apgd-restarts, or --transfer-from, "
+        "lower the figure."
+    )
+
+
+def transfer_warning(broken: int, total: int, source: str) -> str | None:
+    """The same for the images of an attack on another model."""
+    if broken / total <= _MASKED_SHARE:
+        return None
+    return (
+        f"{UNRELIABLE}: images made against {source} broke {broken} of {total} that had withstood the attacks on this "
+        f"model. {_MASKED} See whether more --apgd-steps, --apgd-restarts or --square-queries lower the figure."
     )
 
 
@@ -125,11 +150,7 @@ def _doubts(forward: _Forward, retraced_logits: np.ndarray, images: np.ndarray) 
     depends_on_batch = any(_differ(forward(images[order]), logits[order], 1e-4) for order in orders)
     # Noise that is drawn in Python shows only between two traces.
     if depends_on_batch or _differ(retraced_logits, logits, 0.05):
-        doubts.append(
-            "The model looks randomised in evaluation mode: an image's logits change between passes, or with the rest "
-            "of its batch. That makes its robust accuracy unreliable. In evaluation mode, turn dropout off and give "
-            "BatchNorm its running statistics."
-        )
+        doubts.append(RANDOMISED)
     # The tolerance of the sum allows for a softmax in 16 bits.
     if np.all((logits > -1e-5) & (logits < 1 + 1e-5)) and np.all(abs(logits.sum(axis=1) - 1) < 0.01):
         doubts.append(

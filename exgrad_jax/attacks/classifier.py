@@ -35,32 +35,37 @@ class ModelOutput(NamedTuple):
 
 
 class CompiledModel:
-    """`logits_fn` on batches like `batch`, traced once for the attacks and once at the highest precision."""
+    """`logits_fn` on batches like `batch`, traced once for the attacks and once at the highest precision.
 
-    def __init__(self, logits_fn: LogitsFn, batch: jax.ShapeDtypeStruct) -> None:
+    A random model takes one more array, like `draw`, which decides its noise. Its methods then need one too.
+    """
+
+    def __init__(self, logits_fn: Callable[..., jax.Array], batch: jax.ShapeDtypeStruct, *draw: np.ndarray) -> None:
         # By default a TPU would multiply in 16 bits.
         precision = jax.default_matmul_precision.value or "tensorfloat32"
-        self.program, fast = trace(logits_fn, batch, "highest"), trace(logits_fn, batch, precision)
+        self.program, fast = trace(logits_fn, batch, "highest", *draw), trace(logits_fn, batch, precision, *draw)
         self.batch_size, self.classes = self.program.out_avals[0].shape  # type: ignore[attr-defined]
         # Copying through the host detaches the weights from their devices. Otherwise each program would compile twice.
         exact_weights, weights = jax.device_put(jax.device_get([self.program.consts, fast.consts]))
         exact = backend.lane_jit(functools.partial(_forward, self.program.jaxpr))
         self._exact = functools.partial(exact, exact_weights)
         self._fast, self._precision, self._weights = fast.jaxpr, precision, weights
-        self._batch, self._programs = batch, dict[tuple[Loss, ...], Callable[..., Any]]()
+        self._batch, self._draw, self._programs = batch, draw, dict[tuple[Loss, ...], Callable[..., Any]]()
 
-    def logits(self, images: np.ndarray, *, exact: bool = True) -> np.ndarray:
+    def logits(self, images: np.ndarray, *draw: np.ndarray, exact: bool = True) -> np.ndarray:
         """The logits of any number of images, at the highest precision or at that of the attacks."""
         forward, unused_labels = self._exact if exact else self._program(()), np.zeros(self.batch_size, np.int32)
         padded = (np.resize(batch, (self.batch_size, *images.shape[1:])) for batch in batches(images, self.batch_size))
-        return np.concatenate([np.asarray(forward(batch, unused_labels)[0]) for batch in padded])[: len(images)]
+        return np.concatenate([np.asarray(forward(batch, unused_labels, *draw)[0]) for batch in padded])[: len(images)]
 
-    def evaluate(self, images: jax.Array, labels: jax.Array, targets: jax.Array, loss: Loss | None) -> ModelOutput:
+    def evaluate(
+        self, images: jax.Array, labels: jax.Array, targets: jax.Array, loss: Loss | None, *draw: np.ndarray
+    ) -> ModelOutput:
         """One pass of an attack on a full batch, with a gradient if there is a `loss`."""
         if loss is None:
-            return self._program(())(images, labels)[1]
+            return self._program(())(images, labels, *draw)[1]
         losses = _STANDARD_LOSSES if loss in _STANDARD_LOSSES else (loss,)
-        return self._program(losses)(images, labels, targets, np.int32(losses.index(loss)))
+        return self._program(losses)(images, labels, targets, np.int32(losses.index(loss)), *draw)
 
     def _program(self, losses: tuple[Loss, ...]) -> Callable[..., Any]:
         """The pass with the gradient of any of `losses`, or without one. Each is compiled when it is first needed."""
@@ -69,7 +74,8 @@ class CompiledModel:
             forward = backend.without_custom_gradients(functools.partial(_forward, self._fast, self._weights))
             backward = functools.partial(_backward, self._fast, self._precision, self._weights, losses=losses)
             function, more = (backward, (labels, selected)) if losses else (forward, ())
-            self._programs[losses] = backend.hoisted_jit(function, backend.lane_jit, self._batch, labels, *more)
+            examples = self._batch, labels, *more, *self._draw
+            self._programs[losses] = backend.hoisted_jit(function, backend.lane_jit, *examples)
         return self._programs[losses]
 
 
@@ -89,11 +95,13 @@ def batches(array: np.ndarray, size: int) -> list[np.ndarray]:
     return [array[first : first + size] for first in range(0, len(array), size)]
 
 
-def trace(logits_fn: LogitsFn, batch: jax.ShapeDtypeStruct, precision: str) -> core.ClosedJaxpr:
+def trace(
+    logits_fn: Callable[..., jax.Array], batch: jax.ShapeDtypeStruct, precision: str, *draw: np.ndarray
+) -> core.ClosedJaxpr:
     """The program of `logits_fn`. Its `consts` are the weights, which `apply` takes as arguments."""
     with jax.default_matmul_precision(precision):
         # The lambda bypasses JAX's cache, which would give the weights that `logits_fn` had at an earlier call.
-        program, output = jax.make_jaxpr(lambda images: logits_fn(images), return_shape=True)(batch)
+        program, output = jax.make_jaxpr(lambda *inputs: logits_fn(*inputs), return_shape=True)(batch, *draw)
     shape: tuple[int, ...] = getattr(output, "shape", ())
     if len(shape) != 2 or shape[0] != batch.shape[0] or shape[1] < 2:
         raise ValueError(
@@ -108,16 +116,16 @@ def trace(logits_fn: LogitsFn, batch: jax.ShapeDtypeStruct, precision: str) -> c
     return program
 
 
-def apply(jaxpr: core.Jaxpr, weights: list[Any], images: jax.Array) -> jax.Array:
+def apply(jaxpr: core.Jaxpr, weights: list[Any], images: jax.Array, *draw: jax.Array) -> jax.Array:
     """The logits of a traced model, in the dtype of the images."""
     evaluate = backend.with_fast_convolutions(functools.partial(jax.core.eval_jaxpr, jaxpr))
-    return evaluate(weights, images)[0].astype(images.dtype)
+    return evaluate(weights, images, *draw)[0].astype(images.dtype)
 
 
 def _forward(
-    jaxpr: core.Jaxpr, weights: list[Any], images: jax.Array, labels: jax.Array
+    jaxpr: core.Jaxpr, weights: list[Any], images: jax.Array, labels: jax.Array, *draw: jax.Array
 ) -> tuple[jax.Array, ModelOutput]:
-    logits = apply(jaxpr, weights, images)
+    logits = apply(jaxpr, weights, images, *draw)
     return logits, _judge(logits, labels)
 
 
@@ -129,6 +137,7 @@ def _backward(
     labels: jax.Array,
     targets: jax.Array,
     selected: jax.Array,
+    *draw: jax.Array,
     losses: tuple[Loss, ...],
 ) -> ModelOutput:
     def value_and_cotangent(loss: Loss) -> tuple[jax.Array, jax.Array]:
@@ -138,7 +147,7 @@ def _backward(
         return values, pull(jnp.ones_like(values))[0]
 
     with jax.default_matmul_precision(precision):  # Custom gradients are traced only now.
-        logits, pull_back = jax.vjp(functools.partial(apply, jaxpr, weights), images)
+        logits, pull_back = jax.vjp(lambda images: apply(jaxpr, weights, images, *draw), images)
         values, cotangents = zip(*map(value_and_cotangent, losses), strict=True)
         loss = jnp.stack(values)[selected]
         (gradient,) = pull_back(jnp.stack(cotangents)[selected])

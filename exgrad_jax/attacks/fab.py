@@ -14,7 +14,6 @@ from exgrad_jax.attacks.classifier import ModelOutput
 from exgrad_jax.attacks.losses import difference
 from exgrad_jax.attacks.threat import Norm
 
-STEPS = 100
 LARGEST_BIAS = 0.1
 OVERSHOOT = 1.05
 PULL_BACK = 0.9
@@ -27,12 +26,16 @@ class State(NamedTuple):
 
 
 class FAB(EvaluationAttack):
-    """100 steps from the clean image: a gradient pass to move, then a forward pass to judge the move."""
+    """Steps from the clean image: a gradient pass to move, then a forward pass to judge the move."""
 
     losses = (difference, None)
-    passes = 2 * STEPS
     check_every = 20
     targeted = True
+    stays_in_ball = False
+
+    @property
+    def passes(self) -> int:
+        return 2 * self.budget.fab_steps
 
     def supports(self, norm: str) -> bool:
         return hasattr(norms.load(norm), "fab_speeds")

@@ -29,5 +29,15 @@ def targeted_dlr(logits: jax.Array, labels: jax.Array, targets: jax.Array) -> ja
     return numerator / (first - (third + fourth) / 2 + 1e-12)
 
 
+def untargeted_dlr(logits: jax.Array, labels: jax.Array, targets: jax.Array) -> jax.Array:
+    """(largest other logit - z_y) / (z_(1) - z_(3)). Under four classes, only the numerator."""
+    is_label = jax.nn.one_hot(labels, logits.shape[1], dtype=bool)
+    numerator = jnp.where(is_label, -jnp.inf, logits).max(axis=1) - _pick(logits, labels)
+    if logits.shape[1] < DLR_CLASSES:
+        return numerator
+    first, _, third = jax.lax.top_k(logits, 3)[0].T
+    return numerator / (first - third + 1e-12)
+
+
 def _pick(logits: jax.Array, classes: jax.Array) -> jax.Array:
     return jnp.where(jax.nn.one_hot(classes, logits.shape[1], dtype=bool), logits, 0).sum(axis=1)

@@ -1,7 +1,7 @@
 """Runs an attack over many images at one batch shape. When a trial ends, the next one takes its place in the batch.
 
-A trial is the attack on one image with one target. The host checks the batch every `check_every` passes, and in between
-only queues work. A trial's checks depend only on its own passes, so the schedule cannot change its result.
+A trial is the attack on one image with one target and start. The host checks the batch every `check_every` passes, and
+in between only queues work. A trial's checks depend only on its own passes, so the schedule cannot change its result.
 """
 
 import dataclasses
@@ -37,6 +37,7 @@ class Example:
     label: int
     targets: np.ndarray
     adversarial: np.ndarray | None = None
+    least_margin: float = np.inf
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,6 +53,7 @@ class Observations(NamedTuple):
 
     point: jax.Array  # the successful point with the lowest margin
     margin: jax.Array  # the margin there; infinite if there was no success
+    least_margin: jax.Array  # of all its points, if they are in the ball
     zero_gradient: jax.Array  # at the trial's start
     non_finite_gradient: jax.Array
 
@@ -141,9 +143,10 @@ class Scheduler:
         candidates = {}
         for group, (places, progress) in zip(groups, results, strict=True):
             self._states = _store(self._states, places, progress.state)
-            margin, zero_gradient, non_finite_gradient = jax.device_get(progress.seen[1:])
+            margin, least_margin, zero_gradient, non_finite_gradient = jax.device_get(progress.seen[1:])
             for place, trial in enumerate(group):
                 trial.count += self.attack.check_every
+                trial.example.least_margin = min(trial.example.least_margin, least_margin[place])
                 if margin[place] < np.inf:
                     candidates[trial] = np.asarray(progress.seen.point)[place].copy()
                 if zero_gradient[place]:
@@ -167,7 +170,7 @@ class Scheduler:
         indices, labels, targets, ranks, rows, counts = np.array(fields, np.int32).T
         rows[len(trials) :], counts[len(trials) :] = -1, 0
         images = np.stack([trial.example.image for trial in padded])
-        return _make_batch(images, labels, targets, self.key, ranks, indices), rows, counts
+        return make_batch(images, labels, targets, self.key, ranks, indices), rows, counts
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -175,19 +178,21 @@ def resume(attack: EvaluationAttack, batch: Batch, states: Any, rows: jax.Array,
     """The trials stored in `rows` of `states`, and new ones where the count is zero."""
     state = choose(counts == 0, attack.start(batch), jax.tree.map(lambda column: column[rows], states))
     no_margin, never = jnp.full(len(rows), jnp.inf, batch.image.dtype), jnp.zeros(len(rows), bool)
-    return Progress(state, counts, Observations(batch.image, no_margin, never, never))
+    return Progress(state, counts, Observations(batch.image, no_margin, no_margin, never, never))
 
 
 def step(attack: EvaluationAttack, batch: Batch, progress: Progress, output: ModelOutput) -> Progress:
     """Records the `output` of one pass through the model, and lets the attack propose its next point."""
-    state, count, (point, margin, zero_gradient, non_finite_gradient) = progress
+    state, count, (point, margin, least_margin, zero_gradient, non_finite_gradient) = progress
     in_budget = count < attack.passes
     better = in_budget & attack.succeeds(batch, state.point, output) & (output.margin < margin)
     point, margin = choose(better, (state.point, output.margin), (point, margin))
+    if attack.stays_in_ball:
+        least_margin = jnp.where(in_budget, jnp.minimum(least_margin, output.margin), least_margin)
     if output.gradient is not None:
         zero_gradient |= (count == 0) & (output.gradient.reshape(len(count), -1) == 0).all(axis=1)
         non_finite_gradient |= in_budget & ~output.gradient_was_finite
-    seen = Observations(point, margin, zero_gradient, non_finite_gradient)
+    seen = Observations(point, margin, least_margin, zero_gradient, non_finite_gradient)
     return Progress(attack.update(batch, state, output, count), count + 1, seen)
 
 
@@ -198,7 +203,7 @@ def _compiled_step() -> Callable[..., Progress]:
 
 
 @jax.jit
-def _make_batch(
+def make_batch(
     images: jax.Array, labels: jax.Array, targets: jax.Array, key: jax.Array, ranks: jax.Array, indices: jax.Array
 ) -> Batch:
     keys = jax.vmap(lambda rank, index: jax.random.fold_in(jax.random.fold_in(key, rank), index))(ranks, indices)

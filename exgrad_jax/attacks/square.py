@@ -16,9 +16,9 @@ from exgrad_jax.attacks.base import Batch, EvaluationAttack, choose
 from exgrad_jax.attacks.classifier import ModelOutput
 from exgrad_jax.attacks.threat import unit
 
-PROPOSALS = 5000
+START_DRAW = 5000  # the number of the random draw that makes the start, whatever the budget
 FIRST_SHARE = 0.8  # of the image that a window covers
-HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000)  # the proposals after which that share is halved
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # the proposals after which that share is halved
 
 
 class State(NamedTuple):
@@ -28,11 +28,14 @@ class State(NamedTuple):
 
 
 class Square(EvaluationAttack):
-    """5000 proposals, each kept if it lowers the margin."""
+    """Proposals, each kept if it lowers the margin."""
 
     losses = (None,)
-    passes = PROPOSALS + 1
     check_every = 41
+
+    @property
+    def passes(self) -> int:
+        return self.budget.square_queries + 1
 
     def supports(self, norm: str) -> bool:
         return norm in VARIANTS
@@ -52,7 +55,7 @@ class Square(EvaluationAttack):
 
 def _start_linf(batch: Batch) -> jax.Array:
     """Vertical stripes."""
-    return _signs(_draw(batch, PROPOSALS, 1, *batch.image.shape[2:]))
+    return _signs(_draw(batch, START_DRAW, 1, *batch.image.shape[2:]))
 
 
 def _propose_linf(images: jax.Array, best: jax.Array, epsilon: float, phase: jax.Array, draws: jax.Array) -> jax.Array:
@@ -67,7 +70,7 @@ def _start_l2(batch: Batch) -> jax.Array:
     _, height, width, channels = batch.image.shape
     side = max(height // 5, 1)
     rows, columns, border = height // side, max(width // side, 1), max((height - 5 * side) // 2, 0)
-    draws = _draw(batch, PROPOSALS, rows, 1, columns, 1, 1 + channels)
+    draws = _draw(batch, START_DRAW, rows, 1, columns, 1, 1 + channels)
     tile = jnp.asarray(pattern(side), draws.dtype).reshape(1, 1, side, 1, side, 1)
     tiles = jnp.where(draws[..., :1] < 0.5, tile, tile.swapaxes(2, 4)) * _signs(draws[..., 1:])
     tiles = tiles.reshape(-1, rows * side, columns * side, channels)
@@ -162,7 +165,7 @@ def _by_channel(values: jax.Array, images: jax.Array) -> jax.Array:
 
 
 def _draw(batch: Batch, number: jax.Array | int, *shape: int) -> jax.Array:
-    """The uniform numbers `[batch, *shape]` of proposal `number`. The start takes those after the last proposal."""
+    """The uniform numbers `[batch, *shape]` of proposal `number`."""
     keys = jax.vmap(jax.random.fold_in)(batch.key, jnp.broadcast_to(number, batch.key.shape))
     draws = jax.vmap(lambda key: jax.random.uniform(key, (math.prod(shape),), batch.image.dtype))(keys)
     return draws.reshape(-1, *shape)

@@ -10,9 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exgrad_jax.attacks.catalog import AUTOATTACK
+from exgrad_jax.attacks.catalog import ATTACKS, AUTOATTACK
 
 UNTRIED, BROKEN, SURVIVED = -1, 0, 1
+
+
+def margin_of(attack: str) -> str:
+    """The name under which `Verdicts.numbers` holds an attack's least margins."""
+    return f"{attack}.margin"
 
 
 class Verdicts:
@@ -20,14 +25,24 @@ class Verdicts:
 
     Attributes:
         table: for "clean" and for any attack's name, `int8[count]`. A column is untried when it is first used.
+        numbers: `float32[count]` in the same way, for what is not a verdict, such as `margin_of` an attack.
     """
 
     def __init__(self, count: int) -> None:
         self.table: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(count, UNTRIED, np.int8))
+        self.numbers: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(count, UNTRIED, np.float32))
 
-    def record(self, name: str, indices: ArrayLike, broken: ArrayLike) -> None:
+    def record(self, name: str, indices: ArrayLike, broken: ArrayLike, margins: ArrayLike | None = None) -> None:
         """Stores the verdicts of one attack. For "clean", `broken` means misclassified."""
         self.table[name][np.asarray(indices, int)] = np.where(broken, BROKEN, SURVIVED)
+        if margins is not None:
+            self.numbers[margin_of(name)][np.asarray(indices, int)] = margins
+
+    def arrays(self, attack: str) -> dict[str, np.ndarray]:
+        """All that is kept of an attack, by name: its verdicts, and then its numbers."""
+        names = [margin_of(attack)] if attack in (*ATTACKS, "screen") else []
+        names += ["rand.clean", "rand.robust"] if attack == "rand" else []
+        return {attack: self.table[attack]} | {name: self.numbers[name] for name in names}
 
     def untried(self, name: str, indices: ArrayLike, after: Iterable[str] = ()) -> np.ndarray:
         """The `indices` that `name` has not tried, except those misclassified or broken by an attack in `after`."""

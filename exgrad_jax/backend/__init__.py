@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 _MODULES = {
     "attack_batches": "batches",
     "attack_by_chunks": "batches",
+    "fitted_attack_batch": "batches",
     "lane_jit": "batches",
     "convolve": "convolutions.layer",
     "with_fast_convolutions": "convolutions.rewrite",
@@ -26,6 +27,7 @@ __all__ = list(_MODULES)
 if TYPE_CHECKING:
     from exgrad_jax.backend.batches import attack_batches as attack_batches
     from exgrad_jax.backend.batches import attack_by_chunks as attack_by_chunks
+    from exgrad_jax.backend.batches import fitted_attack_batch as fitted_attack_batch
     from exgrad_jax.backend.batches import lane_jit as lane_jit
     from exgrad_jax.backend.convolutions.layer import convolve as convolve
     from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions as with_fast_convolutions

@@ -33,6 +33,15 @@ def attack_batches(batch_size: int | None, count: int, image_shape: tuple[int, .
     return lanes, total // lanes
 
 
+def fitted_attack_batch(lanes: int, size: int, count: int) -> int:
+    """The size of each lane for `count` images, which may be too few to fill lanes of the usual `size`.
+
+    On an accelerator a smaller batch would hardly be faster. Sizes are powers of two, so that few are ever compiled.
+    """
+    fitted = 2 ** math.ceil(math.log2(max(count / lanes, 1)))
+    return min(size, fitted) if jax.default_backend() == "cpu" else size
+
+
 def lane_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for the programs of a lane, which is one of the batches that an evaluation attacks side by side.
 

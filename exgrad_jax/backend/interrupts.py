@@ -14,7 +14,7 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, number: int, saved: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {saved} Run the same command to go on.")
-        self.exit_status = 128 + number
+        self.signal, self.exit_status = number, 128 + number
 
 
 class Interrupts:

@@ -24,7 +24,7 @@ class Flags(train.Flags):
     """
 
     attacks: tuple[str, ...] = ("pgd", "apgd-ce", "apgd-t", "autoattack")
-    """What each run is evaluated with: some of clean, pgd, apgd-ce, apgd-t, fab-t, square and autoattack."""
+    """What each run is evaluated with: any of the attacks of exgrad evaluate, such as quick."""
     list: bool = False
     """Shows each run's index, state and estimated cost, and trains nothing."""
     index: int | None = None

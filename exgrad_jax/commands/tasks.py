@@ -59,6 +59,8 @@ class Task:
         scored = self.record.dataset.images["val"] * (2 if config.select == "val-margin" else 1)
         scored += self.test_images if config.test_curves else 0
         scoring = config.epochs * scored * (2 * config.eval_attack_steps + 2)
+        if config.select == "val-quick":
+            scoring += config.epochs * cost.quick_passes(self.record.dataset.images["val"], len(self.record.classes))
         return (cost.training_passes(assemble(config), self.record) + scoring) * self.forward_flops
 
 

@@ -1,13 +1,15 @@
 """`autoattack`, for a JAX function or a PyTorch module."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from exgrad_jax.attacks import catalog
-from exgrad_jax.attacks.cascade import AutoAttackResult, run_cascade
+from exgrad_jax.attacks.budget import Budget
+from exgrad_jax.attacks.cascade import AutoAttackResult, Version, run_cascade
 from exgrad_jax.attacks.threat import Norm, Threat
 from exgrad_jax.imports import is_pytorch
 
@@ -22,6 +24,8 @@ def autoattack(
     batch_size: int | None = None,
     seed: int = 0,
     attacks: Iterable[str] = catalog.AUTOATTACK,
+    version: Version = "standard",
+    **budget: int,
 ) -> AutoAttackResult:
     """Finds which images a model classifies correctly under APGD-CE, APGD-T, FAB-T and Square.
 
@@ -40,17 +44,24 @@ def autoattack(
         batch_size: images under attack at once; None picks it for the device and the image size.
         seed: of the random starts and of Square.
         attacks: those to run, always in the standard order.
+        version: "quick" estimates the figure for about a twentieth of the work. "rand" is for a randomised model,
+            whose `logits_fn` takes `(images, key)`.
+        budget: any of `apgd_steps`, `apgd_restarts`, `targets`, `fab_steps`, `square_queries` and `eot_samples`.
     """
-    threat, options = Threat(epsilon, norm), {"batch_size": batch_size, "seed": seed}
+    settings = Threat(epsilon, norm), attacks, version, seed
+    options: dict[str, Any] = {"batch_size": batch_size, "budget": Budget(**budget)}
     if not is_pytorch(logits_fn):
-        return run_cascade(logits_fn, images, labels, threat, attacks, **options)
+        return run_cascade(logits_fn, images, labels, *settings, **options)
     from exgrad_jax.models.pytorch.module import Translation
 
     images, labels = (one.numpy(force=True) if hasattr(one, "detach") else np.asarray(one) for one in (images, labels))
     if images.ndim != 4:
         raise ValueError(f"images has shape {images.shape}, but a PyTorch module takes [N, channels, height, width].")
     images = np.moveaxis(images, 1, -1)
-    module = Translation(logits_fn, images.shape[1:])
+    module = Translation(logits_fn, images.shape[1:], random=version == "rand")
     weights = module.params, module.buffers
-    result = run_cascade(lambda batch: module(weights, batch, None)[0], images, labels, threat, attacks, **options)
+    translated = (
+        functools.partial(module.sample, weights) if version == "rand" else lambda x: module(weights, x, None)[0]
+    )
+    result = run_cascade(translated, images, labels, *settings, **options)
     return dataclasses.replace(result, adversarial=np.ascontiguousarray(np.moveaxis(result.adversarial, -1, 1)))

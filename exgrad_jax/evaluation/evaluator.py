@@ -1,37 +1,32 @@
-"""Attacks one checkpoint on the test set, on every device, and keeps each verdict so that no work is done twice."""
+"""Evaluates one checkpoint under one threat, and keeps each verdict so that no work is done twice."""
 
-import concurrent.futures
-import contextlib
 import functools
-import queue
 import tempfile
-import threading
-import time
-from collections.abc import Generator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from exgrad_jax.attacks.attacker import Attacker
 from exgrad_jax.attacks.catalog import ATTACKS, AUTOATTACK
-from exgrad_jax.attacks.checks import square_warning
+from exgrad_jax.attacks.checks import square_warning, transfer_warning
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.attacks.scheduler import Finished
+from exgrad_jax.attacks.rand import about_one_draw
 from exgrad_jax.attacks.verdicts import BROKEN, SURVIVED, UNTRIED
-from exgrad_jax.backend.interrupts import Stopped, deferred_signals
 from exgrad_jax.console import Console
 from exgrad_jax.evaluation.images import EvaluationSet, also_in_training, leak_warning
+from exgrad_jax.evaluation.runner import Attackers, Runner, make_attackers, title_of
 from exgrad_jax.evaluation.scoring import Scorer
-from exgrad_jax.evaluation.store import VerdictStore
+from exgrad_jax.evaluation.store import VerdictStore, accuracies
 from exgrad_jax.evaluation.trained import Trained
+from exgrad_jax.evaluation.transfer import Source
 from exgrad_jax.runs import files, results
+from exgrad_jax.runs.config import flag
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import RunRecord, short_hash
 from exgrad_jax.runs.results import TITLES, Evaluation, column
 
-_SECONDS_BETWEEN_SAVES = 15
 _EXAMPLES = 8
 _RECHECKED_IMAGES = 256
 _CLEAR_MARGIN = 0.01  # of the typical margin; rounding cannot change the verdict on such an image
@@ -42,7 +37,7 @@ _NEAR_CHANCE = (
 
 
 class Evaluator:
-    """For samples of up to `count` images of `test`, under the threat of `scorer`. The caller holds the run's lock."""
+    """For samples of `test`, under the threat of `scorer` and `attackers`. The caller holds the run's lock."""
 
     def __init__(
         self,
@@ -50,53 +45,57 @@ class Evaluator:
         record: RunRecord,
         trained: Trained,
         test: EvaluationSet,
-        count: int,
         scorer: Scorer,
+        attackers: Attackers,
         console: Console,
-        batch_size: int | None = None,
     ) -> None:
         self._run, self._classes, self._trained, self._test = run, record.classes, trained, test
         self._scorer, self._devices, self._console = scorer, scorer.devices, console
         self._is_outside, self._chance = record.outside, 100 / len(record.classes)
-        threat, labels = scorer.attack.threat, test.split.labels
-        self.setting: dict[str, Any] = {
-            "checkpoint": trained.checkpoint,
-            "weights": trained.digest,
-            "data": test.fingerprint,
-            "norm": threat.norm,
-            "epsilon": threat.epsilon,
-            "seed": scorer.seed,
-        }
+        threat, budget = scorer.attack.threat, next(iter(attackers.values())).budget.changes
+        if scorer.attack.steps != record.config.eval_attack_steps:
+            budget["pgd_steps"] = scorer.attack.steps
+        setting = {"checkpoint": trained.checkpoint, "weights": trained.digest, "data": test.fingerprint}
+        self.setting: dict[str, Any] = setting | {"norm": threat.norm, "epsilon": threat.epsilon, "seed": scorer.seed}
         self._file = f"evaluations/{trained.checkpoint}-{threat.norm}-{short_hash(self.setting)}.npz"
-        self.store = VerdictStore(run.path / self._file, labels)
-        self._devices.on_primary(self.store.read)
-        self.store.table.update(self._devices.broadcast(self.store.columns))
+        self.setting["budget"] = budget or None
 
-        self._attackers = {}
-        for device in self._devices.for_attacks:
-            with jax.default_device(device):
-                options: dict[str, Any] = {"batch_size": batch_size, "seed": scorer.seed, "count": count}
-                self._attackers[device] = Attacker(trained.logits_fn(device), test, labels, threat, **options)
-        self._judge = self._attackers[jax.local_devices()[0]]
+        self.store = VerdictStore(run.path / self._file, test.split.labels, scorer.seed, budget)
+        self._devices.on_primary(self.store.read)
+        self.store.sources = self._devices.on_primary(lambda: self.store.sources)
+        for key, array in self._devices.broadcast(columns := self.store.columns).items():
+            columns[key][:] = array
+        self._runner = Runner(trained, test, scorer, attackers, self.store, console, self._save)
         if record.dataset.rules == 1:
             self._check_stored_verdicts()
 
+    def add_source(self, source: Source, **options: Any) -> None:
+        """Lets `measure` take `source.attack`. `options` are those of `Attacker`."""
+        self._runner.source = make_attackers(source.logits_fn, self._test, self._scorer, **options)
+        self.store.sources[source.attack] = source.name
+
     def measure(self, attacks: Sequence[str], count: int) -> Evaluation:
         """Runs what `attacks` still lack on the sample of `count` images, and gives the entry for results.json."""
-        sample = self._test.sample(count)
-        unseen = self.store.untried("clean", sample)
-        self.store.record("clean", unseen, ~self._judge.is_correct(unseen))
-        self.store.table.update(self._devices.broadcast(self.store.columns))
-        for attack, indices in self.store.pending(attacks, sample):
-            self._complete(attack, indices)
-        self._save()
+        self._runner.complete(attacks, self._test.sample(count))
         return self._entry(count, attacks)
 
-    def publish(self, evaluations: list[Evaluation], **about: Any) -> None:
+    def scores(self, attack: str, indices: np.ndarray) -> np.ndarray:
+        """Whether each of these images withstands `attack`, which runs where it has not yet."""
+        attack = attack if self.setting["epsilon"] or attack == "rand" else "clean"
+        self._runner.complete([attack], indices)
+        return np.asarray(self.store.scores(attack, indices))
+
+    def point(self, scores: Mapping[str, np.ndarray], sample: np.ndarray) -> Evaluation:
+        """The point of a curve that has these scores, by their columns."""
+        point = self.setting | {"images": len(sample)} | accuracies(scores)
+        return point | self._notes(point, sample)
+
+    def publish(self, evaluations: list[Evaluation], curve: Sequence[Evaluation] = (), **about: Any) -> None:
         """Adds to results.json. Entries there that rest on an older attack or another sample are worked out again."""
         stored = results.evaluations_of(self._run.results(), self.setting)
         outdated = (entry for entry in stored if results.has_old_attack(entry) or self._is_other_sample(entry))
-        results.add_evaluations(self._run, [*(self._entry(entry["images"]) for entry in outdated), *evaluations], about)
+        renewed = [self._entry(entry["images"]) for entry in outdated]
+        results.add_evaluations(self._run, [*renewed, *evaluations], about, curve)
 
     def save_adversarial(self, attacks: Sequence[str], count: int) -> Path:
         path = self.store.path.with_stem(f"{self.store.path.stem}-adversarial-{count}")
@@ -121,19 +120,40 @@ class Evaluator:
     def _entry(self, count: int, asked: Sequence[str] = ()) -> Evaluation:
         sample = self._test.sample(count)
         entry = self.setting | self.store.summary(sample, self._classes, asked)
-        warnings = [*self._test.warnings, *self.store.warnings]
-        if {"fab_t", "square"} <= entry["cumulative"].keys():
-            lost = entry["cumulative"]["fab_t"] - entry["cumulative"]["square"]
-            warnings += filter(None, [square_warning(round(lost * count / 100), count)])
+        return entry | self._notes(entry, sample) | {"verdicts": self._file}
+
+    def _notes(self, figures: Evaluation, sample: np.ndarray) -> dict[str, Any]:
+        """What a reader of these figures must know."""
+        warnings, budget = [*self._test.warnings, *self.store.warnings], self.setting["budget"]
+        notes: dict[str, Any] = {"pgd_steps": self._scorer.attack.steps}
+        notes["standard"] = len(self._classes) >= DLR_CLASSES and not budget
+        if {name for name in TITLES if figures.get(name) is not None} == {"clean", "rand"}:
+            warnings = [warning for warning in warnings if not about_one_draw(warning)]
+        warnings += filter(None, self._signs_of_masking(sample))
+        if budget:
+            flags = " ".join(f"{flag(name)}={value}" for name, value in budget.items())
+            warnings.append(f"These attacks are not standard: they ran with {flags}.")
         if self._devices.is_primary and (leaked := int(self._also_in_training[sample].sum())):
-            warnings.append(leak_warning(leaked, count))
-            entry["also_in_training"] = leaked
-        if self._is_outside and entry["clean"] is not None and entry["clean"] < self._chance + 10:
+            warnings.append(leak_warning(leaked, len(sample)))
+            notes["also_in_training"] = leaked
+        if self._is_outside and figures["clean"] is not None and figures["clean"] < self._chance + 10:
             warnings.append(_NEAR_CHANCE)
         if revised := {name: version for name, version in results.attack_versions().items() if version > 1}:
-            entry["attack_versions"] = revised
-        about = {"pgd_steps": self._scorer.attack.steps, "standard": len(self._classes) >= DLR_CLASSES}
-        return entry | about | {"warnings": warnings, "verdicts": self._file}
+            notes["attack_versions"] = revised
+        return notes | {"warnings": warnings}
+
+    def _signs_of_masking(self, sample: np.ndarray) -> list[str | None]:
+        """Attacks without this model's gradients should break next to nothing that those with them leave."""
+
+        def having(verdict: int, *attacks: str) -> np.ndarray:
+            return np.any([self.store.table[attack][sample] == verdict for attack in attacks], axis=0)
+
+        left = having(SURVIVED, "screen", "apgd-t") & ~having(BROKEN, "screen", *AUTOATTACK[:-1])
+        signs = [square_warning(int(np.sum(left & having(BROKEN, "square"))), len(sample))]
+        left = having(SURVIVED, "pgd", "screen", *ATTACKS) & ~having(BROKEN, "pgd", "screen", *ATTACKS)
+        for attack, source in self.store.sources.items():
+            signs.append(transfer_warning(int(np.sum(left & having(BROKEN, attack))), len(sample), source))
+        return signs
 
     @functools.cached_property
     def _also_in_training(self) -> np.ndarray:
@@ -148,7 +168,7 @@ class Evaluator:
         known = np.flatnonzero(self.store.table["clean"] != UNTRIED)[:_RECHECKED_IMAGES]
         if not len(known):
             return
-        margins = self._judge.classify(known)
+        margins = self._runner.judge.classify(known)
         changed = (margins > 0) != (self.store.table["clean"][known] == SURVIVED)
         if count := np.sum(changed & (abs(margins) > _CLEAR_MARGIN * abs(margins).mean())):
             raise ValueError(
@@ -165,81 +185,30 @@ class Evaluator:
         rows[indices] = np.arange(len(indices))
         for part in np.array_split(indices, -(-len(indices) // self._scorer.batch_size)):
             images[rows[part]] = self._test[part]
-        broken_by = np.where(self.store.table["clean"][indices] == BROKEN, "clean", "").astype("U32")
-        stronger = [name for name in ATTACKS if name in attacks or (name in AUTOATTACK and "autoattack" in attacks)]
-        for attack in stronger or {"pgd"} & set(attacks):
-            wanted = indices[(self.store.table[attack][indices] == BROKEN) & (broken_by == "")]
-            with self._console.bar(f"{TITLES[column(attack)]}'s images", len(wanted)) as advance:
-                for done, broken, found in self._attack(attack, wanted):
-                    valid = broken & np.isfinite(found).all((1, 2, 3))
+        responsible = self._responsible(attacks, indices)
+        broken_by = np.where(responsible == "clean", "clean", "").astype("U32")
+        for attack in sorted(set(responsible.tolist()) - {"", "clean"}):
+            wanted = indices[responsible == attack]
+            with self._console.bar(f"{title_of(attack)}'s images", len(wanted)) as advance:
+                for done, broken, found, _ in self._runner.attack(attack, wanted):
+                    valid = (broken | (attack == "rand")) & np.isfinite(found).all((1, 2, 3))
                     images[rows[done[valid]]], broken_by[rows[done[valid]]] = found[valid], column(attack)
                     advance(len(done))
         return {"adversarial": images, "labels": self.store.labels[indices], "broken_by": broken_by}
 
-    def _complete(self, attack: str, indices: np.ndarray) -> None:
-        devices, title, saved = self._devices, TITLES[column(attack)], time.monotonic()
-        own = indices if attack == "pgd" else indices[devices.host :: devices.hosts]  # PGD's batches span the hosts
-        with (
-            deferred_signals() as interrupts,
-            self._console.bar(title, len(own)) as advance,
-            contextlib.closing(self._attack(attack, own)) as finished,
-        ):
-            self._console.say(f"{title}: {len(indices):,} to attack")
-            for done, broken, _ in finished:
-                self.store.record(attack, done, broken)
-                advance(len(done))
-                if devices.largest(np.int32(interrupts.signal)) if attack == "pgd" else interrupts.signal:
-                    break
-                if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                    self._save()
-                    saved = time.monotonic()
-            for attacker_warnings in devices.from_each([w for own in self._attackers.values() for w in own.warnings]):
-                self.store.add_warnings(attacker_warnings)
-            columns, number = devices.largest((self.store.columns, np.int32(interrupts.signal)))
-            self.store.table.update(columns)
-            self._save()
-            if number:
-                raise Stopped(int(number), "The verdicts so far are saved.")
+    def _responsible(self, attacks: Sequence[str], indices: np.ndarray) -> np.ndarray:
+        """For each image, the first attack behind the strongest of these figures that broke it."""
+        if "rand" in attacks:
+            return np.full(len(indices), "rand")
+        if outcome := "quick" in attacks and "autoattack" not in attacks and self.store.quick_outcome(indices):
+            return outcome.broken_by
+        stronger = [name for name in ATTACKS if name in attacks or (name in AUTOATTACK and "autoattack" in attacks)]
+        responsible = np.full(len(indices), "", "U32")
+        for attack in ("clean", *(stronger or {"pgd"} & set(attacks))):
+            responsible[(self.store.table[attack][indices] == BROKEN) & (responsible == "")] = attack
+        return responsible
 
-    def _save(self) -> None:
-        for attacker in self._attackers.values():
-            self.store.add_warnings(attacker.warnings)
+    def _save(self, warnings: list[str]) -> None:
+        self.store.add_warnings(warnings)
         if self._devices.is_primary:
             self.store.write()
-
-    def _attack(self, attack: str, indices: np.ndarray) -> Generator[Finished, None, None]:
-        if attack != "pgd":
-            yield from self._on_each_device(attack, indices)
-            return
-        weights = self._devices.put_copies(self._trained.weights)
-        for done, images in self._scorer.adversarial(weights, self._test.split, indices):
-            # An image that PGD turned into NaN met a non-finite logit or gradient, and is not called robust.
-            yield Finished(done, self._judge.confirm(done, images) | np.isnan(images).any((1, 2, 3)), images)
-
-    def _on_each_device(self, attack: str, indices: np.ndarray) -> Generator[Finished, None, None]:
-        found: queue.SimpleQueue[Finished] = queue.SimpleQueue()
-        abandoned = threading.Event()
-
-        def work(device: Any, share: np.ndarray) -> None:
-            with jax.default_device(device):
-                for finished in self._attackers[device].run(attack, share):
-                    if abandoned.is_set():
-                        return
-                    found.put(finished)
-
-        count = len(self._attackers)
-        nothing = Finished(indices[:0], np.zeros(0, bool), np.zeros((0, *self._test.shape[1:]), np.float32))
-        pool = concurrent.futures.ThreadPoolExecutor(count)
-        jobs = [pool.submit(work, device, indices[i::count]) for i, device in enumerate(self._attackers)]
-        try:
-            while jobs:
-                ended, running = concurrent.futures.wait(jobs, 0.25, concurrent.futures.FIRST_EXCEPTION)
-                jobs = list(running)
-                # An empty result is passed on too, so that the caller can look for signals.
-                parts = [nothing, *(found.get() for _ in range(found.qsize()))]
-                yield Finished(*map(np.concatenate, zip(*parts, strict=True)))
-                for job in ended:
-                    job.result()
-        finally:
-            abandoned.set()
-            pool.shutdown(wait=False)

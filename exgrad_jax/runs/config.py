@@ -158,8 +158,9 @@ class Config(metaclass=_FromGiven):
     class_count: int | None = None
     """Keeps a fixed random draw of this many classes, unless --class-list names them."""
 
-    select: Literal["val-pgd", "val-margin", "test-pgd"] = "val-pgd"
-    """What chooses the best epoch: PGD or a margin-loss attack on the held-out images, or the paper's test-set PGD."""
+    select: Literal["val-pgd", "val-margin", "val-quick", "test-pgd"] = "val-pgd"
+    """What chooses the best epoch: PGD, a margin-loss attack or the quick estimate of AutoAttack on the held-out
+    images, or the paper's test-set PGD."""
     test_curves: bool = False
     """Measures clean and PGD accuracy on the test set after every epoch."""
 

@@ -12,6 +12,7 @@ STEP_METRICS = ("loss", "train_pgd", "beta_clean", "beta_adv", "beta_awp", "p_cl
 SELECTION = {
     "val-pgd": "PGD accuracy on held-out images",
     "val-margin": "accuracy under a margin-loss attack on held-out images",
+    "val-quick": "the quick evaluation on held-out images",
     "test-pgd": "PGD accuracy ON THE TEST SET, as in the paper, which flatters the test figures",
 }
 _WITH_SPREAD = ("beta_clean", "p_clean")

@@ -20,6 +20,11 @@ def column(attack: str) -> str:
     return attack.replace("-", "_")
 
 
+def attack_name(key: str) -> str:
+    """The reverse of `column`."""
+    return key.replace("_", "-")
+
+
 TITLES = {"clean": "clean", "pgd": "PGD"} | {column(name): entry.title for name, entry in catalog.ATTACKS.items()}
 TITLES |= {"quick": "quick", "autoattack": "AutoAttack", "rand": "rand"}
 
@@ -27,7 +32,7 @@ TITLES |= {"quick": "quick", "autoattack": "AutoAttack", "rand": "rand"}
 def read_attacks(words: str | Iterable[str]) -> list[str]:
     """The attacks that --attacks names, with spaces or commas between them."""
     text = ",".join([words] if isinstance(words, str) else words)
-    attacks, known = text.lower().replace("_", "-").split(","), [name.replace("_", "-") for name in TITLES]
+    attacks, known = attack_name(text.lower()).split(","), [attack_name(key) for key in TITLES]
     if not set(attacks) <= set(known):
         raise ValueError(f"--attacks={text} must name some of {','.join(known)}.")
     return attacks

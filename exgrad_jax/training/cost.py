@@ -1,5 +1,6 @@
 """The work of a run, counted in forward passes: an input gradient costs two, and a weight gradient three."""
 
+import bisect
 import dataclasses
 from typing import Any
 
@@ -7,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from exgrad_jax.attacks.checks import TARGETS
+from exgrad_jax.attacks import screen
+from exgrad_jax.attacks.budget import STANDARD
+from exgrad_jax.attacks.quick import audit_size
 from exgrad_jax.backend import as_written
 from exgrad_jax.backend.programs import product_flops
 from exgrad_jax.models.network import Network, Weights
@@ -16,7 +19,7 @@ from exgrad_jax.runs.record import RunRecord
 from exgrad_jax.training.components import Components
 from exgrad_jax.training.step import TrainStep
 
-_FEWEST_APGD_IMAGES = 10
+_FEWEST_TESTED = 10
 _WIDTH = 2**15  # of a layer that is only traced; beside it, the products of a loss or an attack count for nothing
 
 
@@ -45,14 +48,22 @@ def training_passes(components: Components, record: RunRecord) -> int:
     return images * passes_per_step(components, record.dataset.image_shape, len(record.classes))
 
 
-def apgd_images(config: Config, train_images: int, classes: int, test_images: int) -> int:
-    """How many test images both APGDs can attack for about a tenth of the training's work.
+def quick_images(config: Config, train_images: int, classes: int, test_images: int) -> int:
+    """How many test images the quick evaluation can take for about a tenth of the training's work.
 
     It takes ExGrad's work whatever the method, so that the runs of a comparison share their images.
     """
     training = config.epochs * train_images * (2 * config.attack_steps + 13)
-    per_image = 101 * (1 + min(TARGETS, classes - 1))  # gradients, for the half or so of the images that hold out
-    return min(max(training // (10 * per_image), _FEWEST_APGD_IMAGES), test_images)
+    fitting = bisect.bisect(range(1, test_images + 1), training / 10, key=lambda images: quick_passes(images, classes))
+    return min(max(fitting, _FEWEST_TESTED), test_images)
+
+
+def quick_passes(images: int, classes: int) -> int:
+    """Roughly: half of the images hold out, and a tenth of those are close."""
+    targets, survivors = min(STANDARD.targets, classes - 1), images // 2
+    apgds = 2 * (STANDARD.apgd_steps + 1) * (1 + targets)
+    autoattack = apgds + 3 * STANDARD.fab_steps * targets + STANDARD.square_queries
+    return survivors * (targets * (2 * screen.STEPS + 1) + apgds // 10) + audit_size(survivors) * autoattack
 
 
 def forward_flops(network: Network, image_shape: tuple[int, ...]) -> int:

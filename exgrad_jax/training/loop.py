@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from exgrad_jax.backend.interrupts import Interrupts, Stopped, deferred_signals
 from exgrad_jax.console import Console, duration, rate
 from exgrad_jax.data.dataset import Split
+from exgrad_jax.evaluation.runner import quick_accuracy
 from exgrad_jax.evaluation.scoring import Scorer
-from exgrad_jax.evaluation.trained import fingerprints
+from exgrad_jax.evaluation.trained import Trained, fingerprints
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.runs import logs, metrics
 from exgrad_jax.runs.checkpoints import Checkpoint, Checkpoints
@@ -129,7 +130,7 @@ class Loop:
         setup.devices.on_primary(start_writing)
         self._saved_at = time.monotonic()
 
-    def _stop(self, number: int) -> None:
+    def _stop(self, number: int) -> NoReturn:
         self._save()
         self.setup.devices.on_primary(self.checkpoints.wait)
         raise Stopped(number, f"Step {self.steps_taken} is saved in {self.setup.run.path}.")
@@ -139,6 +140,8 @@ class Loop:
         learning_rate = schedules.learning_rate(config, setup.total_steps)(self.steps_taken - 1)
         line = {"epoch": len(self.history) + 1, "seconds": self.seconds, "learning_rate": float(learning_rate)}
         line |= self._score("val", setup.dataset.val, ("pgd", "margin") if config.select == "val-margin" else ("pgd",))
+        if config.select == "val-quick":
+            line["val_quick"] = self._quick_score(setup.dataset.val)
         if config.test_curves:
             line |= self._score("test", setup.dataset.test.take(setup.test.sample(config.test_size)), ("pgd",))
         return line | metrics.summarise(self.steps)
@@ -156,15 +159,23 @@ class Loop:
         counts = {"clean": len(correct)} | {loss: len(right(correct, loss)) for loss in losses}
         return {f"{part}_{name}": 100 * count / len(split) for name, count in counts.items()}
 
+    def _quick_score(self, split: Split) -> float:
+        trained = Trained(self.setup.network, jax.device_get(self.state.evaluated), "")
+        try:
+            return quick_accuracy(trained, split, self.scorer)
+        except Stopped as stop:
+            self._stop(stop.signal)
+
     def _show(self, line: EpochMetrics) -> None:
         record, epochs = self.setup.record, self.setup.config.epochs
         loss = "" if line["loss"] is None else f"loss {line['loss']:.3f}  "
         beta = ", ".join(f"{line[name]:.3f}" for name in BETAS)
         speed = rate(record.steps_per_epoch * record.images_per_step / line["seconds"])
         left = f", {duration(line['seconds'] * (epochs - line['epoch']))} left" if line["epoch"] < epochs else ""
+        quick = f"quick {line['val_quick']:.1f}%  " if "val_quick" in line else ""
         self.console.say(
             f"epoch {line['epoch']}/{epochs}  {loss}val clean {line['val_clean']:.1f}%  PGD {line['val_pgd']:.1f}%  "
-            f"beta ({beta})  {speed}{left}"
+            f"{quick}beta ({beta})  {speed}{left}"
         )
         if warning := metrics.collapse(self.history):
             self.console.warn(warning)

@@ -11,9 +11,10 @@ from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.backend.devices import memory_advice
 from exgrad_jax.backend.hosts import joined
 from exgrad_jax.console import Console, command
-from exgrad_jax.evaluation.evaluate import show_evaluations
+from exgrad_jax.evaluation.display import show_evaluations
 from exgrad_jax.evaluation.evaluator import Evaluator
 from exgrad_jax.evaluation.images import store_training_hashes
+from exgrad_jax.evaluation.runner import make_attackers
 from exgrad_jax.evaluation.scoring import Scorer
 from exgrad_jax.evaluation.trained import Trained, restore_weights
 from exgrad_jax.imports import is_built_in, is_known
@@ -169,14 +170,14 @@ def _starting_point(
 
 
 def _test(setup: Setup, scorer: Scorer, console: Console, history: list[EpochMetrics]) -> None:
-    """Clean and PGD accuracy on all the test images, and both APGDs on as many as the training's size warrants."""
+    """Clean and PGD accuracy on all the test images, and `quick` on as many as the training's size warrants."""
     config, dataset, checkpoints = setup.config, setup.dataset, setup.run.checkpoints()
     name = setup.devices.on_primary(lambda: checkpoints.best(history, config.select) or checkpoints.names()[-1])
     if name != epoch_name(epoch := best_epoch(history, config.select) or config.epochs):
         console.warn(f"The checkpoint of epoch {epoch}, the best, was lost. {name} is the best that is left.")
     evaluator = _evaluator(setup, scorer, console, name)
-    few = cost.apgd_images(config, len(dataset.train), len(dataset.classes), setup.test_images)
-    evaluations = [evaluator.measure(("pgd", "apgd-ce", "apgd-t"), few)]
+    few = cost.quick_images(config, len(dataset.train), len(dataset.classes), setup.test_images)
+    evaluations = [evaluator.measure(("pgd", "quick"), few)]
     if few < setup.test_images:
         evaluations.append(evaluator.measure(("pgd",), setup.test_images))
     evaluator.save_examples()
@@ -194,7 +195,8 @@ def _evaluator(setup: Setup, scorer: Scorer, console: Console, checkpoint: Any) 
 
     weights, _ = setup.devices.from_primary(jax.eval_shape(setup.network.init), load)
     trained = Trained(setup.network, weights, checkpoint)
-    return Evaluator(setup.run, setup.record, trained, setup.test, setup.test_images, scorer, console)
+    attackers = make_attackers(trained.logits_fn, setup.test, scorer, count=setup.test_images)
+    return Evaluator(setup.run, setup.record, trained, setup.test, scorer, attackers, console)
 
 
 def _show_results(setup: Setup, console: Console) -> None:

@@ -93,8 +93,8 @@ def test_fab_projection_agrees_with_sorting(norm, branch, monkeypatch):
 
 
 def test_square_schedule_and_pattern():
-    assert window_sides(32, 32) == [29, 20, 14, 10, 7, 5, 4, 3]
-    assert window_sides(32, 32, odd=True) == [29, 21, 15, 11, 7, 5, 5, 3]
+    assert window_sides(32, 32) == [29, 20, 14, 10, 7, 5, 4, 3, 2, 1]
+    assert window_sides(32, 32, odd=True) == [29, 21, 15, 11, 7, 5, 5, 3, 3, 3]
     expected = [[0.1361, 0.6804, 0.1361], [-0.1291, -0.1291, -0.1291], [-0.1291, -0.6455, -0.1291]]
     np.testing.assert_allclose(pattern(3), expected, atol=1e-4)
 

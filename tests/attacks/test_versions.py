@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.catalog import ATTACKS, PGD_VERSION
+from exgrad_jax.attacks.catalog import ATTACKS, PGD_VERSION, find
 from exgrad_jax.attacks.classifier import CompiledModel
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.attacks.threat import Threat
@@ -48,7 +48,7 @@ def assert_recorded(case, points):
 
 
 @pytest.mark.parametrize("norm", THREATS)
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", [*ATTACKS, "screen"])
 def test_an_attack_tries_the_points_of_its_version(name, norm, monkeypatch):
     points, evaluate = [], CompiledModel.evaluate
 
@@ -58,7 +58,7 @@ def test_an_attack_tries_the_points_of_its_version(name, norm, monkeypatch):
 
     monkeypatch.setattr(CompiledModel, "evaluate", recorded)
     list(Attacker(model, IMAGE, [0], THREATS[norm]).run(name, [0]))
-    assert_recorded((name, ATTACKS[name].version, norm), points)
+    assert_recorded((name, find(name).version, norm), points)
 
 
 @pytest.mark.parametrize("norm", THREATS)

@@ -32,8 +32,8 @@ def test_a_sample_of_unequal_classes_estimates_the_whole_sets_accuracy(tmp_path)
     labels = np.repeat([0, 1, 2, 3], [540, 20, 20, 20])
     data = bars.arrays(classes=4) | {"x_test": bars.draw(0 * labels, seed=1), "y_test": labels}
     results = bars.results(train(bars.config(tmp_path), model=bars.Linear(4), data=data))
-    assert results["images"]["apgd_t"] < results["images"]["pgd"] == 600
-    assert results["pgd"] == 90 == pytest.approx(results["apgd_t"], abs=10)
+    assert results["images"]["quick"] < results["images"]["pgd"] == 600
+    assert results["pgd"] == 90 == pytest.approx(results["quick"], abs=10)
 
 
 def test_a_set_that_holds_only_test_images_is_scored_whole(run, tmp_path):

@@ -26,7 +26,7 @@ def assert_matches(run, unbroken):
     toys.assert_close(Run(run).checkpoint("last").arrays, unbroken.checkpoint("last").arrays, 1e-3)
     for found, expected in zip(runs.untimed(run), runs.untimed(unbroken), strict=True):
         assert found == pytest.approx(expected, abs=5e-3)
-    for name in ("clean", "pgd", "apgd_ce", "apgd_t"):
+    for name in ("clean", "pgd", "quick"):
         assert Run(run).results()[name] == unbroken.results()[name]
 
 

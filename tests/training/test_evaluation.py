@@ -12,6 +12,7 @@ from exgrad_jax.cli import main
 from exgrad_jax.evaluation.images import EvaluationSet, open_dataset
 from exgrad_jax.evaluation.store import VerdictStore, standard_error
 from exgrad_jax.runs.folder import Run
+from exgrad_jax.runs.results import PAPER_COLUMNS
 from tests import toys
 from tests.training import runs
 
@@ -35,8 +36,8 @@ def attacked(monkeypatch):
 def test_the_five_columns_are_those_of_the_attacks_alone_and_no_work_is_repeated(copy, attacked, capsys):
     main(["evaluate", str(copy), f"--model={runs.MODEL}"])
     results, work = Run(copy).results(), {name: list(indices) for name, indices in attacked.items()}
-    assert set(results["images"].values()) == {24}
-    assert min(work["apgd-ce"] + work["apgd-t"]) >= 10  # training has done the first ten
+    assert {results["images"][name] for name in PAPER_COLUMNS} == {24}
+    assert len(work["apgd-t"]) < 24 * results["clean"] / 100  # training has audited some
     assert all(len(set(indices)) == len(indices) for indices in work.values())
     assert "Cumulative" in capsys.readouterr().out
 
@@ -48,7 +49,7 @@ def test_the_five_columns_are_those_of_the_attacks_alone_and_no_work_is_repeated
     )
     robust = np.all([result.robust for result in alone.values()], 0)
     assert 0 < results["autoattack"] == pytest.approx(100 * robust.mean())
-    assert sorted(work["fab-t"]) == np.flatnonzero(alone["apgd-ce"].robust & alone["apgd-t"].robust).tolist()
+    assert set(work["fab-t"]) < set(np.flatnonzero(alone["apgd-ce"].robust & alone["apgd-t"].robust))
 
     entry = evaluate(copy, model=runs.MODEL, save_adversarial=True)
     by_class = [100 * robust[test.labels == label].mean() for label in range(4)]

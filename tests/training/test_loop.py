@@ -35,14 +35,15 @@ def test_the_results_are_those_of_the_stored_model_and_pgd_does_not_stand_alone(
     logits = load_model(unbroken, model=runs.MODEL)(arrays["x_test"] / np.float32(255))
     assert results["clean"] == pytest.approx(100 * np.mean(np.argmax(logits, 1) == arrays["y_test"]))
     assert results["clean"] > 75 and results["pgd"] < results["clean"]
-    assert results["images"] == {"clean": 24, "pgd": 24, "apgd_ce": 10, "apgd_t": 10, "autoattack": None}
+    assert [results["images"][name] for name in ("clean", "pgd", "quick", "autoattack")] == [24, 24, 10, None]
     (few,) = (entry for entry in results["evaluations"] if entry["images"] == 10)
-    assert None not in (few["clean"], few["pgd"], few["apgd_ce"], few["apgd_t"])
+    assert None not in (few["clean"], few["pgd"], few["quick"])
 
 
-def test_the_papers_recipe_ends_with_apgd_on_every_test_image():
-    assert cost.apgd_images(cifar10.PRESET, 49_000, 10, 10_000) == 10_000
-    assert cost.apgd_images(dataclasses.replace(cifar10.PRESET, epochs=2), 49_000, 10, 10_000) == 320
+def test_the_papers_recipe_ends_with_quick_on_every_test_image():
+    assert cost.quick_images(cifar10.PRESET, 49_000, 10, 10_000) == 10_000
+    # A tenth of two epochs is 323,400 passes. 400 survivors take 301 each, and an audit of 20 takes 9,720 each.
+    assert cost.quick_images(dataclasses.replace(cifar10.PRESET, epochs=2), 49_000, 10, 10_000) == 801
 
 
 def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path, monkeypatch, caplog, capsys):

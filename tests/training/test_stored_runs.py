@@ -29,6 +29,7 @@ def test_a_stored_run_opens_whole(name, tmp_path):
     expected, (stored,) = json.loads((FIXTURES / f"{name}.json").read_text()), run.results()["evaluations"]
     model = runs.MODEL if name == "format-3" else None
     np.testing.assert_allclose(load_model(run, checkpoint="last", model=model)(IMAGE), expected["logits"], atol=1e-4)
+    stored |= dict.fromkeys(["quick", "rand", "budget"])
     assert evaluate(run, checkpoint="last", attacks="pgd", model=model) == stored
 
     if model is None:
