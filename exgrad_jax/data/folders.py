@@ -75,14 +75,18 @@ def read_test_folder(root: Path, known: Collection[str]) -> Source:
 
 def listed(split: Split, test_list: str | Path) -> Split:
     """The files that a list names, each by the end of its path: as class/file, or by its name if no other has that."""
-    records, rows = files_of(split).records, collections.defaultdict(list)
+    records, lines = files_of(split).records, read_names("--test-list", test_list)
+    ends = [Path(line.replace("\\", "/")).as_posix() for line in lines]
+    rows: dict[str, list[int]] = {end: [] for end in ends}
+    depths = {end.count("/") + 1 for end in rows}
     for row, index in enumerate(files_of(split).indices):
-        parts = Path(canonical(records.name(index))).parts
-        rows[parts[-1]].append((row, parts))
+        path = canonical(records.name(index)).replace(os.sep, "/")
+        for end in {"/".join(path.rsplit("/", depth)[-depth:]) for depth in depths}:
+            if end in rows:
+                rows[end].append(row)
     chosen: dict[int, None] = {}
-    for line in read_names("--test-list", test_list):
-        end = Path(line.replace("\\", "/")).parts or (line,)
-        found = [row for row, parts in rows.get(end[-1], ()) if parts[-len(end) :] == end]
+    for line, end in zip(lines, ends, strict=True):
+        found = rows[end]
         if len(found) != 1 or found[0] in chosen:
             cause = "matches no test image" if not found else "matches several" if found[1:] else "is listed twice"
             example = "/".join(Path(records.name(0)).parts[-2:])

@@ -4,12 +4,12 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from exgrad_jax.data import arrays, cifar, depth, download, formats
-from exgrad_jax.data.classes import are_numbers, choose, keep, match, relabelled, some
+from exgrad_jax.data.classes import choose, keep, match, relabelled, some
 from exgrad_jax.data.crops import DEFAULT_FRAMING, Framing
 from exgrad_jax.data.dataset import RULES, Dataset, Split
 from exgrad_jax.data.limits import check_bytes, check_side
@@ -106,8 +106,14 @@ def read_dataset(
     return _map(dataset, _read_only)
 
 
+class FittedImages(NamedTuple):
+    split: Split
+    warnings: list[str]
+    originals: Split  # the same images as the source has them: files are not decoded, and arrays are not resized
+
+
 def read_test_set(
-    source: Data | Dataset,
+    source: Data | Dataset | Source,
     *,
     classes: Sequence[str],
     image_shape: Sequence[int],
@@ -116,8 +122,8 @@ def read_test_set(
     image_size: int | None = None,
     framing: Framing = DEFAULT_FRAMING,
     test_list: str | Path | None = None,
-) -> tuple[Split, list[str]]:
-    """All of a source's test images, in sample order, for a model with these `classes` and `image_shape`; and warnings.
+) -> FittedImages:
+    """All of a source's test images, in sample order, for a model with these `classes` and `image_shape`.
 
     Classes are matched by name. `class_subset` means that the model was trained on only some of the classes, so
     the others are dropped. `image_size` means that its training images were resized, so arrays are resized too.
@@ -131,7 +137,7 @@ def read_test_set(
     if test_list:
         from exgrad_jax.data.folders import listed
 
-        if isinstance(source, Dataset) or not _image_folder(_locate(source)):
+        if isinstance(source, Dataset | Source) or not _image_folder(_locate(source)):
             raise ValueError(f"--test-list names image files, but {found.name} is not a folder of them.")
         test, part = listed(test, test_list), "test"
     new_labels, notes = match(found.name, found.classes, test.labels, classes, class_subset)
@@ -144,10 +150,13 @@ def read_test_set(
 
     height, width, channels = image_shape
     if test.pixels is None:
-        test, more = _fit_files(found.name, test, (height, width, channels), image_size, bit_depth, framing)
+        from exgrad_jax.data.encoded import inspected
+
+        test = inspected(test)
+        fitted, more = _fit_files(found.name, test, (height, width, channels), image_size, bit_depth, framing)
     else:
-        test, more = _fit_arrays(found.name, test, (height, width, channels), image_size), []
-    return _read_only(test), [*found.warnings, *notes, *more]
+        fitted, more = _fit_arrays(found.name, test, (height, width, channels), image_size), []
+    return FittedImages(_read_only(fitted), [*found.warnings, *notes, *more], test)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +167,7 @@ class Survey:
     classes: tuple[str, ...]
     shape: tuple[int, ...] | None  # if the images all have one, and are small
     has_files: bool
+    source: Data | Dataset | Source  # for `read_test_set`, which then loads nothing a second time
 
     def shape_at(self, side: int | None) -> tuple[int, ...]:
         """Files that are resized are always read in colour."""
@@ -166,20 +176,26 @@ class Survey:
         return side or 0, side or 0, 3
 
     def fits(self, classes: Sequence[str]) -> bool:
-        """Whether they can be matched to these classes, by name or by place."""
-        return bool(set(self.classes) & set(classes)) or (
-            len(self.classes) == len(classes) and are_numbers(self.classes)
-        )
+        """Whether any of its classes has a match among these. A list of test files may yet leave the others out."""
+        try:
+            match(self.name, self.classes, np.arange(len(self.classes)), classes, allow_others=True)
+        except ValueError:
+            return False
+        return True
 
 
 def survey_test_set(source: Data | Dataset, bit_depth: int | None = None) -> Survey:
     from exgrad_jax.data import encoded
 
+    source = source if isinstance(source, Dataset) else _locate(source)
     found, part = _find_test_part(source, (), bit_depth)
+    # A folder is listed again, because the model's classes help to tell its class folders from its splits.
+    kept = source if isinstance(source, Dataset) or _image_folder(source) else found
     test = found.parts[part]
     if test.pixels is not None:
-        return Survey(found.name, found.classes, test.pixels.shape[1:], False)
-    return Survey(found.name, found.classes, encoded.held_shape([test]) if encoded.may_be_held([test]) else None, True)
+        return Survey(found.name, found.classes, test.pixels.shape[1:], False, kept)
+    shape = encoded.held_shape([test]) if encoded.may_be_held([test]) else None
+    return Survey(found.name, found.classes, shape, True, kept)
 
 
 def check_has_no_framing(name: str, framing: Framing) -> None:
@@ -187,8 +203,12 @@ def check_has_no_framing(name: str, framing: Framing) -> None:
         raise ValueError(f"--resize and --interpolation are for image files, but {name} holds arrays. Leave them out.")
 
 
-def _find_test_part(source: Data | Dataset, classes: Sequence[str], bit_depth: int | None) -> tuple[Source, str]:
-    if isinstance(source, Dataset):
+def _find_test_part(
+    source: Data | Dataset | Source, classes: Sequence[str], bit_depth: int | None
+) -> tuple[Source, str]:
+    if isinstance(source, Source):
+        found = source
+    elif isinstance(source, Dataset):
         test = source.test.take(sample_order(source.test.labels))
         found = Source(source.name, source.classes, {"test": test}, ordered=True)
     elif folder := _image_folder(source := _locate(source)):
@@ -295,13 +315,13 @@ def _from_files(
 def _fit_files(
     name: str, test: Split, shape: tuple[int, int, int], image_size: int | None, bit_depth: int | None, framing: Framing
 ) -> tuple[Split, list[str]]:
-    """Test files brought to a model's image shape, and warnings."""
+    """Inspected test files brought to a model's image shape, and warnings."""
     from exgrad_jax.data import encoded
 
     if shape[2] not in (1, 3):
         raise ValueError(f"{name} has image files, which give 1 or 3 channels, but the model takes {shape}.")
     options = {"image_shape": shape, "bit_depth": bit_depth or 16, "rules": RULES, "framing": framing}
-    test = encoded.inspected(encoded.configured(test, **options))
+    test = encoded.configured(test, **options)
     notes = depth.check_files(name, encoded.peaks([test]), bit_depth)
     shapes = encoded.files_of(test).facts["shape"]
     if shapes[:, 2].max() > shape[2]:

@@ -17,7 +17,7 @@ from exgrad_jax.models.network import open_timm
 from exgrad_jax.runs import files
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run
-from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
+from exgrad_jax.runs.record import FROM_PYTHON, RunRecord, short_hash
 
 _TRAINING_HASHES = "training-hashes.npz"
 _DECODED_AT_ONCE = 64
@@ -30,6 +30,7 @@ class EvaluationSet:
     order: np.ndarray  # the first N of these indices are the sample of N images
     warnings: tuple[str, ...] = ()
     dataset: Dataset | None = None  # if these are the run's own test images
+    content: str | None = None  # for an outside model, a hash that ignores its crop and its order of classes
 
     @classmethod
     def of(cls, dataset: Dataset) -> "EvaluationSet":
@@ -105,7 +106,7 @@ def open_test_set(
 def other_test_set(record: RunRecord, data: Any, test_list: Any = None) -> EvaluationSet:
     """The test images in `data`, matched to the run's classes and brought to its shape."""
     config = record.config
-    split, warnings = read_test_set(
+    split, warnings, originals = read_test_set(
         data,
         classes=record.classes,
         image_shape=record.dataset.image_shape,
@@ -118,7 +119,13 @@ def other_test_set(record: RunRecord, data: Any, test_list: Any = None) -> Evalu
     # The images and labels that a run was trained beside leave no doubt.
     if not record.outside and split.fingerprint() == record.dataset.fingerprint["test"]:
         warnings = []
-    return EvaluationSet(split, split.fingerprint(), np.arange(len(split)), tuple(warnings))
+    content = _content(originals, record.classes) if record.outside else None
+    return EvaluationSet(split, split.fingerprint(), np.arange(len(split)), tuple(warnings), content=content)
+
+
+def _content(originals: Split, classes: Sequence[str]) -> str:
+    names = (classes[label] for label in originals.labels)
+    return short_hash(sorted(zip(originals.digests().tolist(), names, strict=True)))
 
 
 def _source(config: Config, data: Any) -> Any:

@@ -21,8 +21,9 @@ from exgrad_jax.imports import TIMM, is_built_in
 from exgrad_jax.models.network import WrongClasses, model_name, open_timm
 from exgrad_jax.runs.checkpoints import Checkpoint, epoch_name
 from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.fingerprint import Fingerprint
 from exgrad_jax.runs.folder import Run
-from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, absolute, installed_versions, short_hash
+from exgrad_jax.runs.record import FROM_PYTHON, DataRecord, RunRecord, absolute, installed_versions
 
 _IMAGENET_SIDE, _IMAGENET_RESIZE = 224, 256
 
@@ -33,6 +34,7 @@ class Outside:
     record: RunRecord
     trained: Trained
     test: EvaluationSet
+    fingerprints: dict[str, Fingerprint]
 
     @classmethod
     def open(
@@ -79,7 +81,7 @@ class Outside:
             device=str(devices),
             outside=True,
         )
-        test = other_test_set(record, data, test_list)
+        test = other_test_set(record, survey.source, test_list)
         if config.image_size and not settings["image_size"] and not names["model"].startswith(TIMM):
             _check_default_size(test, survey.name)
         try:
@@ -88,18 +90,17 @@ class Outside:
             raise ValueError(f"{error} Name each of its logits, in order, in a file for --model-classes.") from error
         trained = Trained(network, jax.device_get(network.init()), epoch_name(0))
         sizes, hashes = {"train": 0, "val": 0, "test": len(test.split)}, {"test": test.fingerprint}
+        found = fingerprints(network, trained.weights, shape)
         record = dataclasses.replace(
             record,
-            dataset=dataclasses.replace(
-                record.dataset, images=sizes, fingerprint=hashes, content=_content(test, record.classes)
-            ),
-            fingerprints={"model": fingerprints(network, trained.weights, shape)["logits"]},
+            dataset=dataclasses.replace(record.dataset, images=sizes, fingerprint=hashes, content=test.content),
+            fingerprints={"model": found["logits"]},
             init_weights=trained.digest,
         )
         run = Run(config.out or Path("runs", record.folder_name))
         if devices.on_primary(run.exists):
             record = _checked(run, shared_record(run, devices), record)
-        return cls(run, record, trained, test)
+        return cls(run, record, trained, test, found)
 
     def store(self) -> None:
         """The caller holds the run's lock."""
@@ -108,8 +109,7 @@ class Outside:
         else:
             self.run.check_unused()
         self.run.write_record(self.record)
-        found = fingerprints(self.trained.network, self.trained.weights, self.record.dataset.image_shape)
-        checkpoints, known_by = self.run.checkpoints(), {name: vars(one) for name, one in found.items()}
+        checkpoints, known_by = self.run.checkpoints(), {name: vars(one) for name, one in self.fingerprints.items()}
         checkpoints.save(Checkpoint(named_weights(self.trained.weights), [], [], 0.0, known_by), Config.select)
         checkpoints.wait()
 
@@ -148,20 +148,14 @@ def _classes(config: Config, survey: Survey, model_classes: Any) -> tuple[str, .
         return given or survey.classes
     source = open_timm(config.model)
     classes = given or source.class_names or survey.classes
-    if len(classes) != source.class_count or (survey.classes != classes != given and not survey.fits(classes)):
+    # Names that the user gave are matched when the images are read, with an error that names the class at fault.
+    if len(classes) != source.class_count or not (given or survey.fits(classes)):
         raise ValueError(
             f"{config.model} has {source.class_count:,} classes, which are not those of "
             f"{model_classes or survey.name}: {some(given or survey.classes)}. If they are only named otherwise, list "
             "them with --model-classes. To give it new ones, use exgrad train --recipe=finetune."
         )
     return classes
-
-
-def _content(test: EvaluationSet, classes: tuple[str, ...]) -> str:
-    """A hash of the images and their classes' names, whatever a model's crop or its order of classes."""
-    return short_hash(
-        sorted(zip(test.split.digests().tolist(), (classes[label] for label in test.split.labels), strict=True))
-    )
 
 
 def _checked(run: Run, stored: RunRecord, given: RunRecord) -> RunRecord:

@@ -21,7 +21,7 @@ from exgrad_jax.runs.record import FROM_PYTHON, RunRecord
 
 _GRADIENT_TOLERANCE = 0.2  # Rounding can flip a ReLU, which moves a gradient far more than it moves the logits.
 _ADVICE = {
-    "logits": "Give the model as it was in training.",
+    "logits": "Give the model as it was then.",
     "gradients": "To attack it with these, as in BPDA, use autoattack(load_model(run, model=...), ...) in Python.",
 }
 
@@ -31,10 +31,11 @@ class Trained:
     network: Network
     weights: Weights  # in NumPy
     checkpoint: str  # the name of its folder
+    stored_digest: str | None = None  # of the weights as the checkpoint groups them, which freezing does not change
 
     @property
     def digest(self) -> str:
-        return digest(named_weights(self.weights))
+        return self.stored_digest or digest(named_weights(self.weights))
 
     def logits_fn(self, device: Any = None) -> Callable[[Any], jax.Array]:
         weights = jax.device_put(self.weights, device)
@@ -79,39 +80,40 @@ def open_trained(
     With `hosts`, the first of them reads the folder for all. With `random`, the model may be random in evaluation mode.
     """
     record = shared_record(run, hosts) if hosts else run.record()
+    verb = "evaluated" if record.outside else "trained"
     if model is None and not is_known(record.model):
         hint = "module:factory" if record.model.startswith(FROM_PYTHON) else record.model
         raise ValueError(
-            f"{run.path} trained a model that is not built in, and a run folder never imports code by itself. "
+            f"{run.path} {verb} a model that is not built in, and a run folder never imports code by itself. "
             f"If you trust it, name it again: --model={hint}, or model=... in Python."
         )
     is_named_again = record.outside and model is not None
     network = network_for(record, model, pretrained=is_named_again, random=random)
     shape = record.dataset.image_shape
 
-    def load() -> tuple[Weights, tuple[str, dict[str, Any]]]:
+    def load() -> tuple[Weights, tuple[str, str, dict[str, Any]]]:
         checkpoint = run.checkpoint(which)
-        return restore_weights(checkpoint, network), (checkpoint.name, checkpoint.fingerprints or {})
+        stored = stored_weights(checkpoint)
+        if is_named_again and digest(regrouped(named_weights(network.init()), stored, network)) != digest(stored):
+            raise ValueError(
+                f"{run.path} holds the evaluation of {record.model}, and this model has other weights. To evaluate it, "
+                "leave out the run folder and give --data and a new --out."
+            )
+        return restore_weights(checkpoint, network), (checkpoint.name, digest(stored), checkpoint.fingerprints or {})
 
-    weights, (checkpoint, stored) = hosts.from_primary(jax.eval_shape(network.init), load) if hosts else load()
-    if is_named_again and digest(by_state_name(named_weights(network.init()))) != digest(
-        by_state_name(named_weights(weights))
-    ):
-        raise ValueError(
-            f"{run.path} holds the evaluation of {record.model}, and this model has other weights. To evaluate it, "
-            "leave out the run folder and give --data and a new --out."
-        )
-    expected = {name: Fingerprint(**parts) for name, parts in stored.items()}
+    weights, about = hosts.from_primary(jax.eval_shape(network.init), load) if hosts else load()
+    checkpoint, stored_digest, known_by = about
+    expected = {name: Fingerprint(**parts) for name, parts in known_by.items()}
     if model is not None and is_built_in(record.model):
         expected = fingerprints(network_for(record), weights, shape)
     found = fingerprints(network, weights, shape) if expected else {}
     for name in compared:
         if expected and not expected[name].matches(found[name]):
             raise ValueError(
-                f"This is not the model that the run trained, {record.model}: with the weights of {run.path} it gives "
+                f"This is not the model that the run {verb}, {record.model}: with the weights of {run.path} it gives "
                 f"other {name}. {_ADVICE[name]}"
             )
-    return Trained(network, weights, checkpoint)
+    return Trained(network, weights, checkpoint, stored_digest)
 
 
 def shared_record(run: Run, hosts: Devices) -> RunRecord:
@@ -131,17 +133,26 @@ def named_weights(weights: Weights) -> dict[str, Any]:
     return named("params", weights.params) | named("statistics", weights.statistics)
 
 
-def by_state_name(arrays: dict[str, Any]) -> dict[str, Any]:
-    """`named_weights` without the group that each is in."""
-    return {name.partition(".")[2]: array for name, array in arrays.items()}
+def stored_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """A checkpoint's `named_weights`, without the optimizer's state."""
+    return {name: array for name, array in checkpoint.arrays.items() if name.startswith(("params.", "statistics."))}
+
+
+def regrouped(arrays: dict[str, Any], like: Iterable[str], network: Network) -> dict[str, Any]:
+    """`named_weights`, each in the group that it has among the names in `like`.
+
+    A PyTorch weight is in "params" if it needs a gradient, and else in "statistics". That changes nothing that the
+    module computes, so the weight is looked up by its name in the state dict alone.
+    """
+    if not network.state_dict:
+        return arrays
+    by_state_name = {name.partition(".")[2]: name for name in like}
+    return {by_state_name.get(name.partition(".")[2], name): array for name, array in arrays.items()}
 
 
 def restore_weights(checkpoint: Checkpoint, network: Network) -> Weights:
     like = jax.eval_shape(network.init)
-    if network.state_dict:  # which of a PyTorch module's weights are frozen changes nothing that it computes
-        state = like.params | like.statistics
-        trained = {name for name in state if f"params.{name}" in checkpoint.arrays}
-        like = Weights({name: state[name] for name in trained}, {name: state[name] for name in state.keys() - trained})
+    checkpoint = checkpoint._replace(arrays=regrouped(stored_weights(checkpoint), named_weights(like), network))
     return Weights(checkpoint.restore("params", like.params), checkpoint.restore("statistics", like.statistics))
 
 

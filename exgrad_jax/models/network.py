@@ -56,6 +56,7 @@ class Network:
     apply: Apply
     state_dict: Callable[[Tree, Tree], dict[str, Any]] | None = None  # for a PyTorch module, from its weights
     sampler: Callable[[Weights, jax.Array, jax.Array], jax.Array] | None = None  # for a model that may be random
+    frozen: tuple[str, ...] = ()  # a PyTorch module's weights that need no gradient, which are among its statistics
 
     def sample(self, weights: Weights, images: jax.Array, key: jax.Array) -> jax.Array:
         """The float32 logits in evaluation mode, with whatever the model draws in that mode coming from `key`."""
@@ -263,7 +264,7 @@ def _from_pytorch(
 
     translation = Translation(module, image_shape, moments, checked, random=random)
     network = _users_network(lambda: Weights(translation.params, translation.buffers), translation, translation.sample)
-    return dataclasses.replace(network, state_dict=translation.state_dict)
+    return dataclasses.replace(network, state_dict=translation.state_dict, frozen=translation.frozen)
 
 
 def _users_network(weights: Callable[[], Weights], forward: Callable[..., Any], sample: Callable[..., Any]) -> Network:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from exgrad_jax.evaluation.images import stored_training_hashes
-from exgrad_jax.evaluation.trained import by_state_name, fixed_images, named_weights
+from exgrad_jax.evaluation.trained import fixed_images, named_weights, regrouped, stored_weights
 from exgrad_jax.imports import is_built_in, is_known
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.checkpoints import digest
@@ -30,9 +30,7 @@ class Source:
     @classmethod
     def open(cls, folder: str) -> "Source":
         run = Run(folder)
-        record, arrays = run.record(), run.checkpoint("best").arrays
-        weights = {name: array for name, array in arrays.items() if name.startswith(("params.", "statistics."))}
-        return cls(record, weights, stored_training_hashes(run))
+        return cls(run.record(), stored_weights(run.checkpoint("best")), stored_training_hashes(run))
 
     @property
     def digest(self) -> str:
@@ -48,15 +46,14 @@ class Source:
                 f"--freeze={record.config.freeze} matches the last layer, which is new and random because the classes "
                 "differ from those of --init. Leave it out of the pattern."
             )
-        wanted, stored = named_weights(fresh), self.arrays
-        if network.state_dict:  # a PyTorch module may freeze other weights than it did there
-            groups = dict(zip(by_state_name(wanted), wanted, strict=True))
-            stored = {groups.get(name, name): array for name, array in by_state_name(stored).items()}
+        wanted = named_weights(fresh)
+        stored = regrouped(self.arrays, wanted, network)
+        verb = "evaluated" if self.record.outside else "trained"
         for name in sorted((wanted.keys() | stored.keys()) - head):
             here, there = (arrays[name].shape if name in arrays else "missing" for arrays in (wanted, stored))
             if here != there:
                 raise ValueError(
-                    f"--init={record.config.init} trained {self.record.model} on images of shape "
+                    f"--init={record.config.init} {verb} {self.record.model} on images of shape "
                     f"{self.record.dataset.image_shape}, and its weights do not fit: {name} is {there} there and "
                     f"{here} here."
                 )
@@ -68,7 +65,7 @@ def with_model_of(source: RunRecord, config: Config) -> Config:
     """A config that names no model or activation takes those of its --init."""
     if config.model is None and not is_known(source.model):
         raise ValueError(
-            f"--init={config.init} trained {source.model}, and a run folder never imports code by itself. Name the "
+            f"--init={config.init} holds {source.model}, and a run folder never imports code by itself. Name the "
             "model again, with --model or model=..."
         )
     model = config.model or source.model

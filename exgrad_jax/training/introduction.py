@@ -21,15 +21,16 @@ from exgrad_jax.training.setup import Setup
 
 def introduce(setup: Setup, console: Console) -> None:
     config, record, dataset, say = setup.config, setup.record, setup.dataset, console.say
-    params = jax.eval_shape(setup.network.init).params
+    params, statistics = jax.eval_shape(setup.network.init)
+    tensors = [*jax.tree.leaves(params), *(statistics[name] for name in setup.network.frozen)]
     say(f"device  {setup.devices}, precision {config.precision}")
-    say(f"model   {config.model}, {sum(leaf.size for leaf in jax.tree.leaves(params)):,} parameters")
+    say(f"model   {config.model}, {sum(tensor.size for tensor in tensors):,} parameters")
     if config.init:
         is_new = setup.source and setup.source.record.classes != record.classes
         say(f"init    {config.init}{', with a new last layer for the new classes' if is_new else ''}")
-    if frozen := freezing.frozen_names(params, config.freeze):
+    if frozen := [*setup.network.frozen, *freezing.frozen_names(params, config.freeze)]:
         layers = dict.fromkeys(re.split("[/.]", name)[0] for name in frozen)
-        say(f"frozen  {len(frozen)} of {len(jax.tree.leaves(params))} tensors, in {', '.join(layers)}")
+        say(f"frozen  {len(frozen)} of {len(tensors)} tensors, in {', '.join(layers)}")
     say(
         f"data    {dataset.name}, {len(dataset.classes)} classes, {' x '.join(map(str, dataset.image_shape))}: "
         f"{len(dataset.train):,} images to train on, {len(dataset.val):,} held out, {setup.test_images:,} to test"

@@ -1,8 +1,14 @@
+import time
+import types
+
 import numpy as np
 import pytest
 
 from exgrad_jax.data.crops import Framing
-from exgrad_jax.data.sources import read_dataset, read_test_set
+from exgrad_jax.data.dataset import Split
+from exgrad_jax.data.encoded import Encoded
+from exgrad_jax.data.folders import listed
+from exgrad_jax.data.sources import read_dataset, read_test_set, survey_test_set
 from tests.data.samples import arrays, numbered, numbers, write_classes, write_image
 
 CLASSES, SHAPE = ("cat", "ant", "bee"), (8, 8, 3)
@@ -10,7 +16,7 @@ CLASSES, SHAPE = ("cat", "ant", "bee"), (8, 8, 3)
 
 def read(source, classes=CLASSES, image_shape=SHAPE, **options):
     """The class that each numbered test image gets, and the warnings."""
-    test, warnings = read_test_set(source, classes=classes, image_shape=image_shape, **options)
+    test, warnings, _ = read_test_set(source, classes=classes, image_shape=image_shape, **options)
     assert test.store.shape[1:] == image_shape
     return {number: classes[label] for number, label in zip(numbers(test), test.labels, strict=True)}, warnings
 
@@ -64,7 +70,7 @@ def test_an_unknown_class_is_refused_unless_the_run_chose_some_classes(tmp_path)
 
 
 def test_a_source_with_no_test_split_gives_the_images_that_training_holds_out():
-    test, (warning,) = read_test_set("digits", classes=tuple("0123456789"), image_shape=(8, 8, 1))
+    test, (warning,), _ = read_test_set("digits", classes=tuple("0123456789"), image_shape=(8, 8, 1))
     assert test.fingerprint() == read_dataset("digits").test.fingerprint() and "holds out" in warning
 
 
@@ -80,7 +86,7 @@ def test_a_dataset_gives_its_test_split_in_its_order(tmp_path, image_size):
 def test_a_streamed_dataset_keeps_its_bit_depth(tmp_path):
     for index in range(10):
         write_image(tmp_path / CLASSES[index % 2] / f"{index}.png", np.full((8, 8), 4095, np.uint16))
-    test, _ = read_test_set(read_dataset(tmp_path, image_size=8, bit_depth=12), classes=CLASSES, image_shape=SHAPE)
+    test, *_ = read_test_set(read_dataset(tmp_path, image_size=8, bit_depth=12), classes=CLASSES, image_shape=SHAPE)
     assert (test.images(np.arange(len(test))) == 255).all()
 
 
@@ -88,7 +94,7 @@ def test_a_streamed_dataset_keeps_its_bit_depth(tmp_path):
 def test_the_first_images_are_a_proportional_sample(as_dataset):
     source = arrays(60, 500) | {"y_test": np.repeat([0, 1, 2], [400, 50, 50])}
     source = read_dataset(source, rules=1) if as_dataset else source
-    test, _ = read_test_set(source, classes=("0", "1", "2"), image_shape=SHAPE)
+    test, *_ = read_test_set(source, classes=("0", "1", "2"), image_shape=SHAPE)
     np.testing.assert_allclose(np.bincount(test.labels[:50]), [40, 5, 5], atol=1)
 
 
@@ -130,6 +136,30 @@ def test_a_list_that_does_not_name_each_file_once_is_refused(tmp_path, text, mes
     (tmp_path / "list.txt").write_text(text)
     with pytest.raises(ValueError, match=message):
         read(tmp_path, test_list=tmp_path / "list.txt")
+
+
+def test_a_long_list_is_quick_even_if_every_class_uses_the_same_file_names(tmp_path):
+    rows = np.arange(40_000)
+    split = Split(Encoded(types.SimpleNamespace(name="/val/{}/0.png".format), rows), rows)
+    (tmp_path / "list.txt").write_text("".join(f"{row}/0.png\n" for row in rows[::2]) + "/val/11/0.png")
+    start = time.process_time()
+    assert listed(split, tmp_path / "list.txt").labels.tolist() == sorted([*rows[::2], 11])
+    assert time.process_time() - start < 5  # not enough to compare each line with each file
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "fits"),
+    [
+        (("001", "002"), ("0", "1", "2"), True),
+        (("ant", "bee"), ("1", "0"), True),
+        (("ant", "dog"), CLASSES, True),
+        (("1", "2", "3"), CLASSES, False),
+        (("dog", "eel"), CLASSES, False),
+    ],
+)
+def test_a_survey_fits_the_classes_that_its_images_can_be_read_for(tmp_path, folders, classes, fits):
+    write_classes(tmp_path, dict.fromkeys(folders, 1))
+    assert survey_test_set(tmp_path).fits(classes) == fits
 
 
 def test_resizing_before_the_crop_leaves_out_the_border_and_changes_the_fingerprint(tmp_path):

@@ -63,7 +63,7 @@ def test_many_threads_stream_each_record_with_its_label(prepare):
 
 def test_a_test_split_alone_is_enough_to_evaluate_on(prepare):
     prepare(splits=("test",))
-    test, _ = read_test_set("tfds:toys", classes=("bee", "ant", "ox"), image_shape=(8, 8, 3))
+    test, *_ = read_test_set("tfds:toys", classes=("bee", "ant", "ox"), image_shape=(8, 8, 3))
     assert len(test) == 30 and test.labels.tolist() == [2 - number % 3 for number in numbers(test)]
 
 

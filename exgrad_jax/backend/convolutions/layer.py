@@ -34,11 +34,10 @@ def _without_idle_taps(shape: tuple[int, ...], kernel: jax.Array, window: Window
         last_start = (side + before + after - taps) // stride * stride
         first, end = max(before - last_start, 0), min(side + before, taps)
         if first < end:
-            kernel, before, after = (
-                jax.lax.slice_in_dim(kernel, first, end, axis=axis),
-                before - first,
-                after - taps + end,
-            )
+            kernel = jax.lax.slice_in_dim(kernel, first, end, axis=axis)
+            # Each tap that is cut off takes a line of padding with it.
+            before -= first
+            after -= taps - end
         padding.append((before, after))
     return kernel, window._replace(padding=(padding[0], padding[1]))
 

@@ -40,6 +40,7 @@ class Translation:
     Attributes:
         params: the weights to train, under their names in the state dict and in PyTorch's layout.
         buffers: the rest of the state: BatchNorm's statistics, and weights that need no gradient.
+        frozen: the names of those weights.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Translation:
         trained = {id(one) for one in weights.values() if one.requires_grad} or set(map(id, weights.values()))
         self.params = {name: as_array(state[name]) for key, name in first_names.items() if key in trained}
         self.buffers = {name: as_array(state[name]) for key, name in first_names.items() if key not in trained}
+        self.frozen = tuple(name for name in self.buffers if isinstance(state[name], torch.nn.Parameter))
 
     def __call__(self, weights: tuple[Arrays, Arrays], images: jax.Array, key: jax.Array | None) -> Any:
         """The logits of NHWC images and the new buffers.
