@@ -62,7 +62,7 @@ def arrange(settings: list[list[FinishedRun]]) -> list[Block]:
     members = collections.defaultdict(list)
     for runs in sorted(settings, key=lambda runs: _order(runs[0])):
         record, setting = runs[0].record, runs[0].setting
-        setting |= {"model": None, "test images": record.dataset.content} if record.outside else {}
+        setting |= {"model": None, "test images": _content(record)} if record.outside else {}
         members[tuple(map(setting.get, _OF_BLOCK))].append(runs)
     trained = [runs[0] for runs in settings if not runs[0].record.outside]
     return [_outside_block(own) if own[0][0].record.outside else _block(own, trained) for own in members.values()]
@@ -76,10 +76,14 @@ def _outside_block(settings: list[list[FinishedRun]]) -> Block:
     for name, runs in zip(names, settings, strict=True):
         weights = [f"weights {str(runs[0].record.init_weights)[:8]}"] * (names.count(name) > 1)
         groups.append(Group(", ".join([name, *_texts(runs[0], differing), *weights]), runs))
-    framing = [*_texts(first, set(OF_IMAGES) - differing), f"test images {first.record.dataset.content}"]
+    framing = [*_texts(first, set(OF_IMAGES) - differing), f"test images {_content(first.record)}"]
     threat = threat_text(first.record.config.norm, first.record.config.epsilon)
     title = f"{first.record.dataset.name}, models trained elsewhere, {threat}"
     return Block(title, ", ".join(framing), "whoever trained the model", groups)
+
+
+def _content(record: RunRecord) -> str:
+    return record.dataset.content or record.dataset.fingerprint["test"][:8]
 
 
 def _block(settings: list[list[FinishedRun]], everything: list[FinishedRun]) -> Block:

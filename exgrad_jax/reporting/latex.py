@@ -21,7 +21,7 @@ _BOLD, _SMALL = 1.16, 0.94  # the width of bold and of 7 pt text, as a share of 
 # The sizes are fixed, so that the widths hold in a document of any font size.
 _BEGIN = (
     rf"\begingroup\fontsize{{8}}{{{_LINE}}}\selectfont\def\scriptsize{{\fontsize{{7}}{{{_LINE}}}\selectfont}}"
-    rf"\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}"
+    rf"\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}%"
 )
 
 _Sections = list[tuple[str, list[list[Cell]]]]
@@ -45,7 +45,7 @@ def as_latex(layout: Layout) -> str:
     """A tabular with its headings and notes inside, so that it cannot be pasted without them; one for each page."""
     lines = [line.cells for _, own in layout.sections for line in own]
     styles = [_style(layout, lines, stacked, narrow) for stacked in (False, True) for narrow in (False, True)]
-    # Broken headings are harder to read, so they must save a few lines.
+    # The shortest table wins, and a tie goes to the plainer style. Each broken heading counts as a line.
     costs = [sum(map(style.height, lines)) + _LINE * sum(map(len, style.headings)) for style in styles]
     fitting = [(cost, place) for place, cost in enumerate(costs) if styles[place].fits]
     style = styles[min(fitting)[1] if fitting else -1]

@@ -14,7 +14,7 @@ _ESCAPES = {
     **{character: f"$\\{name}$" for character, name in _MATH.items()},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": "{}`"},
-    **{"–": "--", "−": "$-$", '"': r"\texttt{\symbol{34}}"},
+    **{"–": "--", "−": "$-$", '"': r"\symbol{34}"},
     "$": r"\symbol{36}",  # \$ comes from a font that a small TeX installation has only as Type 3
 }
 # In points, at 8 pt: the widest of each class in Computer Modern, which is wider than Times.

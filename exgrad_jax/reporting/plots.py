@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import re
 import textwrap
 from collections.abc import Iterator
@@ -58,6 +59,7 @@ def coefficient_curves(block: Block) -> Iterator[Plot]:
                 panel.axhline(0, color="grey", linewidth=0.8)
                 panel.set(ylabel=name, xlabel="epoch" if group is groups[-1] else "")
                 if np.isnan(least).all():
+                    panel.set_xticks([])
                     panel.text(0.5, 0.6, "not computed", ha="center", transform=panel.transAxes)
             legend[f"{group.label} ({counts(len(group.runs))})"] = line
         add_legend(figure, legend)
@@ -74,17 +76,20 @@ def by_radius(block: Block) -> Iterator[Plot]:
         lines[json.dumps(rest)].append((group.record.config.radius, row))
     known = {name for line in lines.values() for _, row in line for name in row.cells}
     names = [name for name in HEADLINE if name in known - {"clean"}]
-    names = [*names[:1], *names[1:][-2:]]
+    names = [*names[:1], *names[1:][-3:]]
     for some in chunks(list(lines.values()) if names else [], MOST_CURVES):
-        figure, axes = new_figure(1, len(names), 2.3)
+        rows = math.ceil(len(names) / 2)
+        figure, axes = new_figure(rows, min(len(names), 2), 2.2 * rows)
+        for unused in axes.flat[len(names) :]:
+            unused.remove()
         legend = {}
         for number, line in enumerate(some):
             row = line[0][1]
             label = re.sub(r", R=[^,]+", "", row.label, count=1) if len(line) > 1 else row.label
             seeds = " or ".join(map(str, sorted({len(row.runs) for _, row in line})))
-            for panel, name in zip(axes[0], names, strict=True):
+            for panel, name in zip(axes.flat, names, strict=False):
                 panel.set(xlabel="clean accuracy, %", ylabel=f"{TITLES[name]} accuracy, %")
-                panel.margins(0.2)
+                panel.margins(0.15)
                 if not (points := [(radius, row.cells) for radius, row in line if name in row.cells]):
                     continue
                 x, y = (np.array([spread(cells[key]) for _, cells in points], float) for key in ("clean", name))
