@@ -10,7 +10,9 @@ from exgrad_jax.runs.results import Evaluation, column
 
 def measure_curve(evaluators: Sequence[Evaluator], attacks: Sequence[str], sample: np.ndarray) -> list[Evaluation]:
     """A point for each of `evaluators`, which are in rising order of epsilon."""
-    figures = {attack: _scores(evaluators, attack, sample) for attack in dict.fromkeys([*attacks, "clean"])}
+    figures = {attack: _scores(evaluators, attack, sample) for attack in attacks if attack != "clean"}
+    # This comes last, because rand replaces it with a mean over draws.
+    figures["clean"] = np.tile(evaluators[-1].scores("clean", sample), (len(evaluators), 1))
     return [
         evaluator.point({column(attack): scores[place] for attack, scores in figures.items()}, sample)
         for place, evaluator in enumerate(evaluators)
@@ -19,8 +21,6 @@ def measure_curve(evaluators: Sequence[Evaluator], attacks: Sequence[str], sampl
 
 def _scores(evaluators: Sequence[Evaluator], attack: str, sample: np.ndarray) -> np.ndarray:
     """`[radii, images]`."""
-    if attack == "clean":
-        return np.tile(evaluators[-1].scores(attack, sample), (len(evaluators), 1))
     if attack == "rand":  # a share of draws at one radius says nothing of that at another
         return np.stack([evaluator.scores(attack, sample) for evaluator in evaluators])
     # Nearly all of a strong attack's work goes into the images that withstand it. Starting at the largest radius, each
