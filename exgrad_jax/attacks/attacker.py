@@ -86,13 +86,13 @@ class Attacker:
 
         first_batch = self.read(np.arange(size))
         self._classify_batch(np.arange(size), first_batch)
-        self._model_warnings = checks.model_warnings(self.model, first_batch)
+        self.model_warnings = checks.model_warnings(self.model, first_batch)
 
     @property
     def warnings(self) -> list[str]:
         """Doubts about the model, and about the gradients met so far. Those of one kind differ only in their digits."""
         zero = len(self._zero_gradient["apgd-t"] | self._zero_gradient["screen"])
-        return self._model_warnings + checks.gradient_warnings(zero, len(self._non_finite_gradient))
+        return self.model_warnings + checks.gradient_warnings(zero, len(self._non_finite_gradient))
 
     @property
     def correct(self) -> np.ndarray:

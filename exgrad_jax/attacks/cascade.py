@@ -72,6 +72,7 @@ def run_cascade(
         clean, robust = np.zeros((2, len(correct)))
         for indices, *scores in run_rand(attacker, logits_fn, everything):
             clean[indices], robust[indices], adversarial[indices] = scores
+        warn(attacker.warnings)
         accuracy = {"clean": float(clean.mean()), "rand": float(robust.mean())}
         return AutoAttackResult(clean, robust, adversarial, accuracy, False, issued)
 

@@ -19,6 +19,10 @@ RANDOMISED = (
     "batch. That makes its robust accuracy unreliable. In evaluation mode, turn dropout off and give BatchNorm its "
     'running statistics. If it is meant to be random, use --attacks=rand, or version="rand".'
 )
+NOT_RANDOM = (
+    "The model draws no random numbers in evaluation mode, so rand is only a weaker attack than AutoAttack. If it is "
+    "meant to be random, it must draw from the key that it is given."
+)
 _MASKED = "That is a sign of masked gradients, which call for an adaptive attack."
 _MASKED_SHARE = 0.002
 
@@ -84,9 +88,7 @@ def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
     """The warnings that one batch of clean `images` is enough for."""
     warnings = _doubts(model.logits, model.logits(images, exact=False), images)
     # Noise that all the images of a batch share, as in the weights, shows only in the program.
-    if RANDOMISED not in warnings and any(
-        one.primitive.name == "random_bits" for one in equations(model.program.jaxpr)
-    ):
+    if RANDOMISED not in warnings and draws_random_numbers(model):
         warnings.append(RANDOMISED)
     if value := short_float(model.program.jaxpr):
         warnings.append(
@@ -106,6 +108,10 @@ def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
     elif classes <= TARGETS:
         warnings.append(f"With {classes} classes, APGD-T and FAB-T try {classes - 1} targets instead of {TARGETS}.")
     return warnings
+
+
+def draws_random_numbers(model: CompiledModel) -> bool:
+    return any(equation.primitive.name == "random_bits" for equation in equations(model.program.jaxpr))
 
 
 def gradient_warnings(zero: int, non_finite: int) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from exgrad_jax.attacks.ascent import highest_loss, in_lanes
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.checks import RANDOMISED
+from exgrad_jax.attacks.checks import NOT_RANDOM, RANDOMISED, draws_random_numbers
 from exgrad_jax.attacks.classifier import CompiledModel
 from exgrad_jax.attacks.losses import cross_entropy, untargeted_dlr
 
@@ -55,6 +55,8 @@ def run_rand(attacker: Attacker, logits_fn: RandomLogitsFn, indices: np.ndarray)
 
     batch = jax.ShapeDtypeStruct((attacker.model.batch_size, *attacker.images.shape[1:]), np.float32)
     model = CompiledModel(numbered, batch, np.zeros(2, np.uint32))
+    if not draws_random_numbers(model):
+        attacker.model_warnings.append(NOT_RANDOM)
 
     def attack(group: np.ndarray) -> Scores:
         images, labels, numbers = attacker.read(group), attacker.labels[group], itertools.count()

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.catalog import ATTACKS, AUTOATTACK
-from exgrad_jax.attacks.checks import square_warning, transfer_warning
+from exgrad_jax.attacks.checks import NOT_RANDOM, square_warning, transfer_warning
 from exgrad_jax.attacks.losses import DLR_CLASSES
 from exgrad_jax.attacks.rand import about_one_draw
 from exgrad_jax.attacks.verdicts import BROKEN, SURVIVED, UNTRIED
@@ -129,6 +129,8 @@ class Evaluator:
         notes["standard"] = len(self._classes) >= DLR_CLASSES and not budget
         if {name for name in TITLES if figures.get(name) is not None} == {"clean", "rand"}:
             warnings = [warning for warning in warnings if not about_one_draw(warning)]
+        if figures.get("rand") is None:
+            warnings = [warning for warning in warnings if warning != NOT_RANDOM]
         warnings += filter(None, self._signs_of_masking(sample))
         if budget:
             flags = " ".join(f"{flag(name)}={value}" for name, value in budget.items())

@@ -56,7 +56,10 @@ def test_averaging_recovers_the_gradient_that_one_draw_hides():
 
 def test_without_noise_it_finds_the_nearest_of_many_classes():
     images, labels = toys.row_data()
-    result = autoattack(lambda x, key: toys.row_model()(x), images, labels, epsilon=0.1, eot_samples=1, version="rand")
+    with pytest.warns(UserWarning, match="draws no random numbers"):
+        result = autoattack(
+            lambda x, key: toys.row_model()(x), images, labels, epsilon=0.1, eot_samples=1, version="rand"
+        )
     np.testing.assert_array_equal(result.robust, np.arange(40) >= 20)
 
 
