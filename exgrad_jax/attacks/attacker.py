@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from exgrad_jax import backend
-from exgrad_jax.attacks import catalog, checks
+from exgrad_jax.attacks import catalog, checks, doubts
 from exgrad_jax.attacks.base import EvaluationAttack
 from exgrad_jax.attacks.budget import STANDARD, Budget
 from exgrad_jax.attacks.classifier import CompiledModel, LogitsFn, batches
@@ -92,7 +92,7 @@ class Attacker:
     def warnings(self) -> list[str]:
         """Doubts about the model, and about the gradients met so far. Those of one kind differ only in their digits."""
         zero = len(self._zero_gradient["apgd-t"] | self._zero_gradient["screen"])
-        return self.model_warnings + checks.gradient_warnings(zero, len(self._non_finite_gradient))
+        return self.model_warnings + doubts.gradient_warnings(zero, len(self._non_finite_gradient))
 
     @property
     def correct(self) -> np.ndarray:

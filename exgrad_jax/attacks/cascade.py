@@ -5,15 +5,16 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from exgrad_jax.attacks import catalog, quick
 from exgrad_jax.attacks.attacker import Attacker, LazyImages
-from exgrad_jax.attacks.checks import square_warning
 from exgrad_jax.attacks.classifier import batches
+from exgrad_jax.attacks.doubts import concerns, square_warning
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.attacks.rand import about_one_draw, run_rand, with_fixed_draw
+from exgrad_jax.attacks.rand import run_rand
 from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.attacks.verdicts import BROKEN, Verdicts
 
@@ -55,14 +56,14 @@ def run_cascade(
         raise ValueError(f"version={version!r} must be one of {get_args(Version)}.")
     if version != "standard" and stages != catalog.AUTOATTACK:
         raise ValueError(f"version={version!r} chooses its own attacks. Leave out attacks={attacks!r}.")
-    fixed = with_fixed_draw(logits_fn) if version == "rand" else logits_fn
+    fixed = _of_images_alone(logits_fn, version)
     attacker = Attacker(fixed, images, labels, threat, seed=seed, **options)
     correct = attacker.correct  # This checks every image.
     issued: list[str] = []
 
     def warn(messages: Iterable[str | None]) -> None:
         for message in messages:
-            if message and message not in issued and not (version == "rand" and about_one_draw(message)):
+            if message and message not in issued and (version != "rand" or concerns(message, ["rand"])):
                 issued.append(message)
                 warnings.warn(message, stacklevel=4)
 
@@ -102,6 +103,19 @@ def run_cascade(
         accuracy[name] = float(robust.mean())
     standard = stages == catalog.AUTOATTACK and attacker.classes >= DLR_CLASSES and not attacker.budget.changes
     return AutoAttackResult(correct, robust, adversarial, accuracy, standard, issued)
+
+
+def _of_images_alone(logits_fn: Callable[..., Any], version: Version) -> Callable[[Any], Any]:
+    """A randomised model gets one fixed draw."""
+
+    def call(images: Any) -> Any:
+        try:
+            return logits_fn(images, jax.random.key(0)) if version == "rand" else logits_fn(images)
+        except TypeError as error:
+            error.add_note('logits_fn is called with (images, key) if version="rand", and with (images) otherwise.')
+            raise
+
+    return call
 
 
 def _checked_stages(attacks: Iterable[str], threat: Threat) -> tuple[str, ...]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from exgrad_jax.attacks.ascent import highest_loss, in_lanes
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.checks import NOT_RANDOM, RANDOMISED, draws_random_numbers
+from exgrad_jax.attacks.checks import draws_random_numbers
 from exgrad_jax.attacks.classifier import CompiledModel
+from exgrad_jax.attacks.doubts import NOT_RANDOM
 from exgrad_jax.attacks.losses import cross_entropy, untargeted_dlr
 
 type RandomLogitsFn = Callable[[jax.Array, jax.Array], jax.Array]
@@ -29,21 +30,6 @@ class Scores(NamedTuple):
     clean: np.ndarray
     robust: np.ndarray
     adversarial: np.ndarray
-
-
-def with_fixed_draw(logits_fn: RandomLogitsFn) -> Callable[[jax.Array], jax.Array]:
-    def fixed(images: jax.Array) -> jax.Array:
-        try:
-            return logits_fn(images, jax.random.key(0))
-        except TypeError as error:
-            raise TypeError(f'With version="rand", logits_fn is called with (images, key): {error}') from error
-
-    return fixed
-
-
-def about_one_draw(warning: str) -> bool:
-    """Whether an `Attacker`'s warning concerns only the attacks that take a model to be deterministic."""
-    return warning == RANDOMISED or "APGD-T" in warning
 
 
 def run_rand(attacker: Attacker, logits_fn: RandomLogitsFn, indices: np.ndarray) -> Iterator[Scores]:

@@ -16,7 +16,7 @@ def show_evaluations(console: Console, entries: list[Evaluation], by_class: bool
     if last["cumulative"] and last["autoattack"] is not None:
         stages = ", ".join(f"{TITLES[name]} {value:.2f}" for name, value in last["cumulative"].items())
         console.say(f"Each attack above is measured alone. Cumulative, after each stage: {stages}")
-    if audited := next((entry for entry in entries if "quick_audit" in entry), None):
+    if audited := next((entry for entry in entries if "quick_audit" in entry and entry["autoattack"] is None), None):
         console.say(_audit_text(audited))
     for transfer in last.get("transfers", ()):
         console.say(f"On images made against {transfer['from']}: {transfer['accuracy']:.2f}±{transfer['error']:.2f}")
@@ -46,11 +46,13 @@ def _show_table(console: Console, heading: str, labels: Sequence[str], entries: 
 
 
 def _audit_text(entry: Evaluation) -> str:
-    audit, stronger = entry["quick_audit"], " and ".join(TITLES[column(n)] for n in entry["quick_audit"]["escalated"])
-    found = f"{stronger} broke some, and so ran on all of them" if stronger else "it broke none"
+    audit = entry["quick_audit"]
+    stronger = " and ".join(TITLES[column(name)] for name in audit["escalated"])
+    found = f"{stronger} broke some, and then ran on all the others too" if stronger else "It broke none"
     return (
-        f"quick is an estimate of AutoAttack. All of AutoAttack ran on {audit['images']:,} of the survivors: "
-        f"{found}. With 95% confidence, AutoAttack's figure is at most {audit['bound']:.2f} points lower."
+        f"quick estimates AutoAttack. As a check, the whole of AutoAttack ran on {audit['images']:,} images that quick "
+        f"had left unbroken. {found}. From that alone, with 95% confidence, AutoAttack's figure is at most "
+        f"{audit['bound']:.2f} points lower. The bound narrows with more test images."
     )
 
 

@@ -94,6 +94,8 @@ def evaluate(
         else:
             trained = open_trained(run, checkpoint, model, hosts=devices, random=random)
             test = open_test_set(record, data, bit_depth, test_list)
+        if source and source.trained.digest == trained.digest:
+            raise ValueError(f"--transfer-from={transfer_from} has this model's own weights. Name another run.")
         is_own_data = test.fingerprint == record.dataset.fingerprint["test"]
         sample = test.sample(config.test_size if test_size is None and is_own_data else test_size)
         count, threat = len(sample), pgds[-1].threat

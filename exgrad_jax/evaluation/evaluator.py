@@ -10,11 +10,10 @@ import jax
 import numpy as np
 
 from exgrad_jax.attacks.catalog import ATTACKS, AUTOATTACK
-from exgrad_jax.attacks.checks import NOT_RANDOM, square_warning, transfer_warning
+from exgrad_jax.attacks.doubts import concerns, square_warning, transfer_warning
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.attacks.rand import about_one_draw
 from exgrad_jax.attacks.verdicts import BROKEN, SURVIVED, UNTRIED
-from exgrad_jax.console import Console
+from exgrad_jax.console import Console, threat_text
 from exgrad_jax.evaluation.images import EvaluationSet, also_in_training, leak_warning
 from exgrad_jax.evaluation.runner import Attackers, Runner, make_attackers, title_of
 from exgrad_jax.evaluation.scoring import Scorer
@@ -25,7 +24,7 @@ from exgrad_jax.runs import files, results
 from exgrad_jax.runs.config import flag
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import RunRecord, short_hash
-from exgrad_jax.runs.results import TITLES, Evaluation, column
+from exgrad_jax.runs.results import TITLES, Evaluation, attack_name, column
 
 _EXAMPLES = 8
 _RECHECKED_IMAGES = 256
@@ -82,6 +81,8 @@ class Evaluator:
     def scores(self, attack: str, indices: np.ndarray) -> np.ndarray:
         """Whether each of these images withstands `attack`, which runs where it has not yet."""
         attack = attack if self.setting["epsilon"] or attack == "rand" else "clean"
+        if attack != "clean":
+            self._console.say(f"At {threat_text(self.setting['norm'], self.setting['epsilon'])}:")
         self._runner.complete([attack], indices)
         return np.asarray(self.store.scores(attack, indices))
 
@@ -98,11 +99,14 @@ class Evaluator:
         results.add_evaluations(self._run, [*renewed, *evaluations], about, curve)
 
     def save_adversarial(self, attacks: Sequence[str], count: int) -> Path:
-        path = self.store.path.with_stem(f"{self.store.path.stem}-adversarial-{count}")
+        """The file's name tells these images from those of any other attack or budget."""
+        strongest, budget = _strongest(attacks), self.setting["budget"] or {}
+        labels = ([] if "autoattack" in strongest else strongest) + [f"{name}={size}" for name, size in budget.items()]
+        path = self.store.path.with_stem("-".join([self.store.path.stem, "adversarial", str(count), *labels]))
         # The images may not fit in memory. Every host makes them, since PGD's batches span the hosts.
         with tempfile.TemporaryFile(dir=path.parent if self._devices.is_primary else None) as scratch:
-            images = np.memmap(scratch, np.float32, "w+", shape=(count, *self._test.shape[1:]))
-            arrays = self._adversarial(attacks, self._test.sample(count), images)
+            clean, found = np.memmap(scratch, np.float32, "w+", shape=(2, count, *self._test.shape[1:]))
+            arrays = self._adversarial(strongest, self._test.sample(count), clean, found)
             self._devices.on_primary(lambda: files.write_arrays(path, arrays))
         return path
 
@@ -110,12 +114,12 @@ class Evaluator:
         """A few of PGD's successes, for a report to show."""
         indices = self._test.order[self.store.table["pgd"][self._test.order] == BROKEN][:_EXAMPLES]
         if len(indices):
-            clean = self._test[indices]
-            examples = self._adversarial(["pgd"], indices, clean.copy())
+            examples = self._adversarial(
+                ["pgd"], indices, *np.empty((2, len(indices), *self._test.shape[1:]), np.float32)
+            )
             predicted = np.argmax(self._trained.logits_fn(jax.local_devices()[0])(examples["adversarial"]), -1)
             if self._devices.is_primary:
-                more = {"clean": clean, "predicted": predicted}
-                files.write_arrays(self.store.path.with_name("examples.npz"), examples | more)
+                files.write_arrays(self.store.path.with_name("examples.npz"), examples | {"predicted": predicted})
 
     def _entry(self, count: int, asked: Sequence[str] = ()) -> Evaluation:
         sample = self._test.sample(count)
@@ -125,12 +129,10 @@ class Evaluator:
     def _notes(self, figures: Evaluation, sample: np.ndarray) -> dict[str, Any]:
         """What a reader of these figures must know."""
         warnings, budget = [*self._test.warnings, *self.store.warnings], self.setting["budget"]
+        measured = {attack_name(key) for key in TITLES if figures.get(key) is not None}
         notes: dict[str, Any] = {"pgd_steps": self._scorer.attack.steps}
         notes["standard"] = len(self._classes) >= DLR_CLASSES and not budget
-        if {name for name in TITLES if figures.get(name) is not None} == {"clean", "rand"}:
-            warnings = [warning for warning in warnings if not about_one_draw(warning)]
-        if figures.get("rand") is None:
-            warnings = [warning for warning in warnings if warning != NOT_RANDOM]
+        warnings = [warning for warning in warnings if concerns(warning, measured)]
         warnings += filter(None, self._signs_of_masking(sample))
         if budget:
             flags = " ".join(f"{flag(name)}={value}" for name, value in budget.items())
@@ -178,15 +180,17 @@ class Evaluator:
                 f"classified otherwise than {self.store.path} records. Give both as they were in training."
             )
 
-    def _adversarial(self, attacks: Sequence[str], indices: np.ndarray, images: np.ndarray) -> dict[str, np.ndarray]:
-        """Fills `images` with those behind the accuracies of `attacks`: PGD's only if no stronger one is among them.
+    def _adversarial(
+        self, attacks: Sequence[str], indices: np.ndarray, clean: np.ndarray, images: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Fills `clean`, and `images` with those behind the accuracies of `attacks`.
 
         Attacks repeat their random draws, so the images need not be stored: the attack that broke each is run again.
         """
         rows = np.zeros(len(self.store.labels), int)
         rows[indices] = np.arange(len(indices))
         for part in np.array_split(indices, -(-len(indices) // self._scorer.batch_size)):
-            images[rows[part]] = self._test[part]
+            clean[rows[part]] = images[rows[part]] = self._test[part]
         responsible = self._responsible(attacks, indices)
         broken_by = np.where(responsible == "clean", "clean", "").astype("U32")
         for attack in sorted(set(responsible.tolist()) - {"", "clean"}):
@@ -196,21 +200,29 @@ class Evaluator:
                     valid = (broken | (attack == "rand")) & np.isfinite(found).all((1, 2, 3))
                     images[rows[done[valid]]], broken_by[rows[done[valid]]] = found[valid], column(attack)
                     advance(len(done))
-        return {"adversarial": images, "labels": self.store.labels[indices], "broken_by": broken_by}
+        return {"adversarial": images, "clean": clean, "labels": self.store.labels[indices], "broken_by": broken_by}
 
     def _responsible(self, attacks: Sequence[str], indices: np.ndarray) -> np.ndarray:
-        """For each image, the first attack behind the strongest of these figures that broke it."""
+        """For each image, the first attack behind these figures that broke it."""
         if "rand" in attacks:
             return np.full(len(indices), "rand")
-        if outcome := "quick" in attacks and "autoattack" not in attacks and self.store.quick_outcome(indices):
-            return outcome.broken_by
-        stronger = [name for name in ATTACKS if name in attacks or (name in AUTOATTACK and "autoattack" in attacks)]
         responsible = np.full(len(indices), "", "U32")
-        for attack in ("clean", *(stronger or {"pgd"} & set(attacks))):
-            responsible[(self.store.table[attack][indices] == BROKEN) & (responsible == "")] = attack
+        if outcome := "quick" in attacks and self.store.quick_outcome(indices):
+            responsible[:] = outcome.broken_by
+        for attack in ("clean", "pgd", *ATTACKS):
+            if attack in ("clean", *attacks) or (attack in AUTOATTACK and "autoattack" in attacks):
+                responsible[(self.store.table[attack][indices] == BROKEN) & (responsible == "")] = attack
         return responsible
 
     def _save(self, warnings: list[str]) -> None:
         self.store.add_warnings(warnings)
         if self._devices.is_primary:
             self.store.write()
+
+
+def _strongest(attacks: Sequence[str]) -> list[str]:
+    """Those of `attacks` whose images are worth saving."""
+    for alone in ("rand", "autoattack"):
+        if alone in attacks:
+            return [alone, *(name for name in ATTACKS if name in attacks and name not in AUTOATTACK)]
+    return [name for name in ("quick", *ATTACKS) if name in attacks] or ["pgd" if "pgd" in attacks else "clean"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from exgrad_jax.attacks import quick
 from exgrad_jax.attacks.catalog import ATTACKS, AUTOATTACK, budget_of
+from exgrad_jax.attacks.doubts import RANDOMISED
 from exgrad_jax.attacks.verdicts import UNTRIED, Verdicts
 from exgrad_jax.data.splits import sample_order
 from exgrad_jax.runs import files
@@ -79,8 +80,11 @@ class VerdictStore(Verdicts):
 
     def summary(self, indices: np.ndarray, classes: Sequence[str], asked: Iterable[str] = ()) -> dict[str, Any]:
         """Accuracies in % on these images. An attack that never ran has none, unless it was `asked` for."""
+        is_randomised = RANDOMISED in self.warnings and self.scores("rand", indices) is not None
 
         def is_wanted(name: str) -> bool:
+            if is_randomised and name not in ("clean", "rand"):  # attacks on one draw would mislead beside rand
+                return name in asked
             last_stage = {"autoattack": AUTOATTACK[-1], "quick": "screen"}.get(name, name)
             return name in asked or bool(np.any(self.table[last_stage][indices] != UNTRIED))
 
@@ -117,7 +121,8 @@ def image_scores(run: Run, entry: Evaluation, name: str) -> np.ndarray:
     store.read()
     is_reordered = data.rules == 1 and entry["data"] == data.fingerprint["test"]
     sample = (sample_order(store.labels) if is_reordered else np.arange(len(store.labels)))[: entry["images"]]
-    scores, right = np.full(len(store.labels), np.nan), store.scores(attack_name(name), sample)
+    scores, is_one_draw = np.full(len(store.labels), np.nan), name == "clean" and entry.get("rand") is None
+    right = store.survivors([], sample) if is_one_draw else store.scores(attack_name(name), sample)
     if right is None or not math.isclose(_percent(right), entry[name], abs_tol=1e-6):
         raise ValueError(
             f"{path} does not give the {TITLES[name]} accuracy in results.json. Run exgrad evaluate again."

@@ -36,7 +36,11 @@ class Source:
         if missing := [name for name in target.classes if name not in places]:
             raise ValueError(f"--transfer-from={run.path} has no logit for {some(missing)}.")
         order = np.array([places[name] for name in target.classes])
-        return cls(record.config.name or str(run.path), open_trained(run, "best", model, hosts=devices), order)
+        try:
+            trained = open_trained(run, "best", model, hosts=devices)
+        except ValueError as error:
+            raise ValueError(f"--transfer-from={run.path} cannot be opened (see --transfer-model). {error}") from error
+        return cls(record.config.name or run.path.resolve().name, trained, order)
 
     @property
     def attack(self) -> str:

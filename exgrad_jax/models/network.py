@@ -306,7 +306,7 @@ def _explain(error: Exception, training: bool) -> ValueError:
         advice += f" {IF_MEANT}"
     if not training and isinstance(error, flax.errors.ModifyScopeVariableError):
         advice = "It must change nothing there: give __call__ a `train` argument, and use_running_average=not train."
-    cause = str(error).partition(" (https://")[0].rstrip(".")
+    cause = str(error).partition(" (https://")[0].rstrip(".").replace("None needs", "it needs")
     return ValueError(f"The model fails in {'training' if training else 'evaluation'} mode: {cause}. {advice}")
 
 

@@ -2,7 +2,10 @@
 
 import jax
 
-IF_MEANT = 'If the model is meant to be random, evaluate it with --attacks=rand, or autoattack(..., version="rand").'
+IF_MEANT = (
+    "A model that is meant to be random can be evaluated, with exgrad evaluate --attacks=rand or with "
+    'autoattack(..., version="rand").'
+)
 
 
 def fixed_key() -> jax.Array:

@@ -8,12 +8,14 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from exgrad_jax.attacks.catalog import budget_of
 from exgrad_jax.console import threat_text
 from exgrad_jax.reporting import published
 from exgrad_jax.reporting.blocks import Block, Group
 from exgrad_jax.reporting.runs import FinishedRun
 from exgrad_jax.reporting.tables import Row, Sections, Table, sections, without_covered
-from exgrad_jax.runs.results import HEADLINE, TITLES, Evaluation, has_old_attack
+from exgrad_jax.runs.config import flag
+from exgrad_jax.runs.results import HEADLINE, TITLES, Evaluation, attack_name, has_old_attack
 
 COLUMNS = {name: TITLES[name] for name in HEADLINE}
 
@@ -26,14 +28,16 @@ _SMALL_CLASS = f"A class has under {_FEW_IN_A_CLASS} of these images, so its acc
 
 
 def accuracy_table(blocks: list[Block]) -> Table:
-    found = sections(blocks, accuracy_rows)
+    found = sections(blocks, _rows_with_other_figures)
     caption = f"Test accuracy {_OVER_SEEDS} A row has the same images and seeds in every column."
     caption += caveats(found)
-    entries = (run.evaluations[row.images] for _, rows in found for row in rows for run in row.runs)
-    bounds = [entry["quick_audit"]["bound"] for entry in entries if entry.get("quick_audit")]
-    if bounds and any("quick" in row.cells for _, rows in found for row in rows):
-        most = math.ceil(round(100 * max(bounds), 6)) / 100
-        caption += f" For each run, at 95% confidence, it is lower by at most {most:.2f} points."
+    bounds: dict[int, float] = collections.defaultdict(float)
+    for row in (row for _, rows in found for row in rows if "quick" in row.cells and "autoattack" not in row.cells):
+        for audit in filter(None, (run.evaluations[row.images].get("quick_audit") for run in row.runs)):
+            bounds[row.images] = max(bounds[row.images], math.ceil(round(100 * audit["bound"], 6)) / 100)
+    if bounds:
+        most = ", ".join(f"{bounds[images]:.2f} points on {images:,} images" for images in sorted(bounds, reverse=True))
+        caption += f" For each run, at 95% confidence, it is lower by at most {most}."
     return Table("accuracy", "Test accuracy", caption, COLUMNS, found, ranked=True)
 
 
@@ -78,6 +82,7 @@ def caveats(found: Sections) -> str:
 def attack_caveats(attacks: Iterable[str]) -> str:
     texts = {
         "pgd": " PGD alone overstates robustness.",
+        "rand": f" “{TITLES['rand']}” is AutoAttack for randomised models, as a mean over random draws.",
         "quick": f" “{TITLES['quick']}” only estimates AutoAttack, which can be lower.",
     }
     shown = set(attacks)
@@ -91,6 +96,25 @@ def warnings_of(entry: Evaluation, run: FinishedRun) -> list[str]:
     if not entry.get("standard", True) and not any("not standard" in warning for warning in warnings):
         warnings.append("This is not standard AutoAttack: there are too few classes for the DLR loss.")
     return warnings
+
+
+def _rows_with_other_figures(group: Group) -> Iterator[Row]:
+    """A run's first row gets a note for each figure that has no column, since it may be the lowest."""
+    noted: set[FinishedRun] = set()
+    for row in accuracy_rows(group):
+        notes = [[] if run in noted else list(_other_figures(run)) for run in row.runs]
+        noted |= set(row.runs)
+        yield dataclasses.replace(row, warnings=[a + b for a, b in zip(row.warnings, notes, strict=True)])
+
+
+def _other_figures(run: FinishedRun) -> Iterator[str]:
+    for entry in (*run.evaluations.values(), *run.budgeted):
+        budget = entry.get("budget") or {}
+        flags = "".join(f" {flag(name)}={size}" for name, size in budget.items())
+        for key in (key for key in TITLES if entry.get(key) is not None):
+            if budget.keys() & set(budget_of(attack_name(key))) if entry in run.budgeted else key not in HEADLINE:
+                how = f" with{flags}" if flags else " alone"
+                yield f"{TITLES[key]}{how} gives {entry[key]:.2f} on {entry['images']:,} images."
 
 
 def _rows(label: str, evaluations: dict[FinishedRun, dict[int, Evaluation]]) -> list[Row]:
@@ -145,7 +169,9 @@ def _epsilon_rows(group: Group) -> Iterator[Row]:
     for epsilon in sorted({point["epsilon"] for run in group.runs for point in run.curve}):
         points = {run: {own["images"]: own for own in run.curve if own["epsilon"] == epsilon} for run in group.runs}
         for row in _rows(group.label, points):
-            yield dataclasses.replace(row, detail=threat_text(group.record.config.norm, epsilon))
+            seeds = ", ".join(str(run.seed) for run in row.runs)
+            remarks = [f"Only seed {seeds} has this ε."] if len(row.runs) < len(group.runs) else []
+            yield dataclasses.replace(row, remarks=remarks, detail=threat_text(group.record.config.norm, epsilon))
 
 
 def _transfer_rows(group: Group) -> list[Row]:

@@ -30,7 +30,7 @@ def difference_table(blocks: list[Block], name: str) -> Table:
         own = [pair for pair in named if pair[0] is block]
         candidates = own or [pair for pair in named if any(_can_pair(group, pair[1]) for group in block.groups)]
         if len(candidates) != 1:
-            several = f"several other blocks have the baseline's name. {_USE_A_FOLDER}"
+            several = "several other blocks have the baseline's name. Give one of its run folders as --baseline."
             cause = several if candidates else "the baseline has other test images or another threat."
             notes.append(f"{block.title} has no differences: {cause}")
             continue
@@ -71,7 +71,10 @@ def _named(blocks: list[Block], name: str) -> list[tuple[Block, Group]]:
 
 
 def _listed(rows: list[tuple[Block, Group]]) -> str:
-    return "".join(f'\n  "{group.label}" of {block.title}: {group.runs[0].path}' for block, group in rows)
+    return "".join(
+        f'\n  "{group.label}" of {block.title}, chosen by {block.chosen_by}: {group.runs[0].path}'
+        for block, group in rows
+    )
 
 
 def _can_pair(group: Group, baseline: Group) -> bool:

@@ -51,7 +51,7 @@ def as_latex(layout: Layout) -> str:
     style = styles[min(fitting)[1] if fitting else -1]
     tabulars = ["\n".join(_tabular(layout, style, sections)) for sections in _pages(layout, style)]
     parts = [r"% Needs \usepackage{booktabs}, and a column of 5.5 inches or more.", _BEGIN]
-    parts += ["\n\\par\\bigskip\n".join(tabulars) + r"\endgroup", *map(comment, layout.sources())]
+    parts += ["\n\\par\\bigskip\n".join(tabulars) + r"\par\endgroup", *map(comment, layout.sources())]
     return "\n".join(parts) + "\n"
 
 
@@ -121,7 +121,7 @@ def _tabular(layout: Layout, style: _Style, sections: _Sections) -> Iterator[str
         for cells in lines:
             names = [rf"\raggedright {escape(cell.text, room)}" for cell, room in zip(cells, style.rooms, strict=False)]
             yield " & ".join([*names, *(_figure(cell, style.stacked) for cell in cells[texts:])]) + r" \\"
-    yield from (r"\bottomrule", *map(across, (layout.caption, *layout.notes)), r"\end{tabular*}")
+    yield from (r"\bottomrule\addlinespace[2pt]", *map(across, (layout.caption, *layout.notes)), r"\end{tabular*}")
 
 
 def _line_count(text: str, room: float) -> int:

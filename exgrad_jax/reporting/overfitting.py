@@ -19,7 +19,7 @@ def overfitting_table(blocks: list[Block]) -> Table:
         "over the seeds. A curve is what training measured after each epoch."
     )
     found = sections(blocks, _rows)
-    if any(row.detail == _tested("quick") for _, rows in found for row in rows):
+    if any(row.detail.startswith(TITLES["quick"]) for _, rows in found for row in rows):
         caption += attack_caveats(["quick"])
     columns = {name: name for name in ("best", "last", "gap")}
     return Table("best-last", "Best against last checkpoint", caption, columns, found, "images", "measure")
@@ -63,7 +63,7 @@ def _from_curves(group: Group) -> Iterator[Row]:
     if len(best) < len(runs):
         return
     is_partly_tested = any(run.last_evaluations and run.checkpoint != epoch_name(config.epochs) for run in runs)
-    for name in ("clean", "pgd"):
+    for name in ("clean", "pgd", *(["quick"] if config.select == f"{part}-quick" else [])):
         cells = _cells([line[f"{part}_{name}"] for line in best], [run.history[-1][f"{part}_{name}"] for run in runs])
         remarks = [_FLATTERED] if config.select.startswith(part) and name != "clean" else []
         remarks += [_PARTLY] if is_partly_tested else []

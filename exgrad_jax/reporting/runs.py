@@ -29,6 +29,7 @@ class FinishedRun:
     evaluations: dict[int, Evaluation]  # of the chosen checkpoint under the run's own threat, by their images
     last_evaluations: dict[int, Evaluation] = dataclasses.field(default_factory=dict)  # likewise, of the last one
     curve: list[Evaluation] = dataclasses.field(default_factory=list)  # the points of accuracy against epsilon
+    budgeted: list[Evaluation] = dataclasses.field(default_factory=list)  # as `evaluations`, under other budgets
     tags: dict[str, str] = dataclasses.field(default_factory=dict)  # equal where the runs' fingerprints match
 
     @property
@@ -86,7 +87,13 @@ def _read(run: Run, record: RunRecord) -> FinishedRun:
     name = epoch_name(record.config.epochs)
     weights = next((entry["weights"] for entry in reversed(results["evaluations"]) if entry["checkpoint"] == name), "")
     last = {entry["images"]: entry for entry in evaluations_of(results, results | {"weights": weights})}
-    return FinishedRun(run.path.absolute(), record, run.metrics(), results["checkpoint"], own, last, own_curve(run))
+    others = (entry for entry in results["evaluations"] if entry.get("budget") != results.get("budget"))
+    budgeted = [
+        entry for entry in others if entry in evaluations_of(results, results | {"budget": entry.get("budget")})
+    ]
+    return FinishedRun(
+        run.path.absolute(), record, run.metrics(), results["checkpoint"], own, last, own_curve(run), budgeted
+    )
 
 
 def _tag(runs: list[FinishedRun]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exgrad_jax.attacks.doubts import RANDOMISED
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.backend.devices import memory_advice
 from exgrad_jax.backend.hosts import joined
@@ -206,4 +207,5 @@ def _show_results(setup: Setup, console: Console) -> None:
     if results["images"]["autoattack"] != setup.test_images:
         words = [] if is_known(model) else ["--model=" + ("MODULE:FACTORY" if FROM_PYTHON in model else model)]
         words += ["--data=PATH"] if config.data.startswith(FROM_PYTHON) else []
+        words += ["--attacks=rand"] if RANDOMISED in results["evaluations"][-1]["warnings"] else []
         console.say(f"For AutoAttack on all of them: {command('exgrad', 'evaluate', setup.run.path, *words)}")

@@ -8,7 +8,7 @@ import pytest
 from exgrad_jax import autoattack
 from exgrad_jax.attacks.attacker import Attacker, Finished
 from exgrad_jax.attacks.catalog import AUTOATTACK
-from exgrad_jax.attacks.checks import square_warning
+from exgrad_jax.attacks.doubts import square_warning
 from exgrad_jax.attacks.square import Square
 from tests.attacks.toys import FIRST_ROBUST_ROW, ROW_EPSILON, assert_valid, linear_distances, row_data, row_model
 

@@ -77,7 +77,7 @@ def test_the_standard_version_points_to_rand_for_noise_in_the_weights():
     [
         ({"version": "plus"}, "must be one of"),
         ({"version": "quick", "attacks": "square"}, "chooses its own"),
-        ({"version": "rand"}, r"called with \(images, key\)"),
+        ({"version": "rand"}, r"called with \(images, key\) if"),
         ({"apgd_steps": 0}, "--apgd-steps=0 must be"),
         ({"attacks": "quick"}, "give a version"),
     ],

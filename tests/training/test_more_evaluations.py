@@ -16,6 +16,7 @@ from exgrad_jax.evaluation.store import image_scores
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.results import own_curve
 from tests.attacks.toys import linear_distances
+from tests.reporting.folders import read_csv
 from tests.training import runs
 
 pytestmark = pytest.mark.slow
@@ -77,7 +78,10 @@ def test_rand_has_the_closed_form_at_each_radius(tmp_path):
     weights, _, data = problem(2)
     normal = weights[:, 1] - weights[:, 0]
     settings = {"model": Linear(weights, 0.1), "data": data, "out": tmp_path, "attacks": "rand", "apgd_steps": 2}
+    few = evaluate(model=settings["model"], data=data, out=tmp_path, attacks="pgd", epsilon=0.05, test_size=10)
     points = evaluate(epsilon=[0.02, 0.05], **settings)
+    assert np.nanmean(100 * image_scores(Run(tmp_path), few, "clean")) == few["clean"]
+    assert evaluate(epsilon=0.05, test_size=10, **settings)["pgd"] is None
     entry = evaluate(epsilon=0.05, save_adversarial=True, **settings)
 
     test = open_test_set(Run(tmp_path).record(), data).split  # in the order of its samples
@@ -104,6 +108,8 @@ def test_transfer_judges_the_other_models_strongest_points(tmp_path):
     with pytest.raises(ValueError, match="--transfer-model=module:factory"):
         evaluate(transfer_from=tmp_path / "source", **settings)
     evaluate(transfer_from=tmp_path / "source", transfer_model=source, **settings)
+    with pytest.raises(ValueError, match="this model's own weights"):
+        evaluate(transfer_from=tmp_path / "own", transfer_model=settings["model"], **settings)
     corners = IMAGES - 0.05 * np.outer(2 * labels - 1, np.sign(other[:, 1] - other[:, 0]))
     expected = 100 * np.mean(np.argmax(corners @ weights, 1) == labels)
     entry = evaluate(**settings | {"attacks": "apgd-ce"})
@@ -121,6 +127,9 @@ def test_another_budget_repeats_only_its_own_attack_and_leaves_the_headline(copy
     entry = after["evaluations"].pop()
     assert after == before and list(survived) == ["square"] and "--square-queries=50" in capsys.readouterr().out
     assert entry["budget"] == {"square_queries": 50} and not entry["standard"]
+    main(["report", str(copy), f"--out={copy.parent / 'report'}"])
+    note = f"AutoAttack with --square-queries=50 gives {entry['autoattack']:.2f} on 12 images."
+    assert note in read_csv(copy.parent / "report/accuracy.csv", "mean")[0]["notes"]
     survived.clear()
     assert evaluate(copy, model=runs.MODEL, attacks="autoattack", test_size=12) == standard and not survived
     with pytest.raises(SystemExit, match="--eot-samples has no effect on --attacks=autoattack"):
@@ -136,7 +145,9 @@ def test_training_ends_with_quick_and_its_images_can_be_saved(copy, capsys):
     entry = evaluate(copy, model=runs.MODEL, attacks="quick", test_size=10, save_adversarial=True)
     assert f"at most {entry['quick_audit']['bound']:.2f} points lower" in capsys.readouterr().out
     np.testing.assert_array_equal(image_scores(Run(copy), entry, "quick"), [*robust, *[np.nan] * 14])
-    with np.load(next(copy.glob("evaluations/*adversarial*"))) as saved:
+    evaluate(copy, model=runs.MODEL, attacks="pgd", pgd_steps=1, test_size=10, save_adversarial=True)
+    with np.load(next(copy.glob("evaluations/*adversarial-10-quick.npz"))) as saved:
+        np.testing.assert_array_equal(saved["clean"], images)
         np.testing.assert_array_equal(np.argmax(logits_fn(saved["adversarial"]), 1) == test.labels[:10], robust)
 
 
