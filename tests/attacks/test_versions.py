@@ -1,7 +1,7 @@
 """Stored verdicts are reused while an attack's version stays the same, so its behaviour is pinned to that version.
 
 If a change to an attack fails this test, raise the attack's version in the catalog and add its new figures here. The
-figures of version 1 were recorded from release 0.3.1.
+figures of version 1 were recorded from release 0.3.1, and the screen's from 0.4.0.
 """
 
 import jax
@@ -25,6 +25,8 @@ RECORDED = {
     ("fab-t", 1, "l2"): [1800, 1.0885, -1.0434],
     ("square", 1, "linf"): [5002, 0.1013, -1.2758],
     ("square", 1, "l2"): [5002, -0.1189, 0.5775],
+    ("screen", 1, "linf"): [54, 0.3657, -0.8097],
+    ("screen", 1, "l2"): [54, 0.3053, -0.1540],
     ("pgd", 1, "linf"): [1, -0.1950, 1.0230],
     ("pgd", 1, "l2"): [1, 0.3690, 0.1771],
 }
