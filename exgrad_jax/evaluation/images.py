@@ -11,7 +11,8 @@ from exgrad_jax.attacks.classifier import batches
 from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.dataset import RULES, Dataset, Split, pixel_digests
 from exgrad_jax.data.extra import Extra
-from exgrad_jax.data.sources import read_dataset, read_test_set
+from exgrad_jax.data.fitting import read_test_set
+from exgrad_jax.data.sources import read_dataset
 from exgrad_jax.data.splits import sample_order
 from exgrad_jax.models.network import open_timm
 from exgrad_jax.runs import files

@@ -14,7 +14,8 @@ from exgrad_jax.data.classes import read_class_order, some
 from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.dataset import RULES
 from exgrad_jax.data.encoded import files_of
-from exgrad_jax.data.sources import Survey, check_has_no_framing, survey_test_set
+from exgrad_jax.data.fitting import Survey, survey_test_set
+from exgrad_jax.data.sources import check_has_no_framing
 from exgrad_jax.evaluation.images import EvaluationSet, other_test_set, with_timm_framing
 from exgrad_jax.evaluation.trained import Trained, fingerprints, named_weights, network_for, shared_record
 from exgrad_jax.imports import TIMM, is_built_in

@@ -12,6 +12,7 @@ from exgrad_jax.attacks.apgd import APGD, TargetedAPGD, initial_state
 from exgrad_jax.attacks.base import Batch
 from exgrad_jax.attacks.classifier import CompiledModel, ModelOutput
 from exgrad_jax.attacks.fab import FAB, move_to_plane
+from exgrad_jax.attacks.screen import Screen
 from exgrad_jax.attacks.square import Square, pattern, window_sides
 from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.backend import as_written
@@ -157,7 +158,7 @@ def test_every_pass_lowers_for_gpu_and_tpu(norm):
 
     def passes(batch):
         rows, results = jnp.arange(2), []
-        for attack in (TargetedAPGD(threat), FAB(threat), Square(threat)):
+        for attack in (TargetedAPGD(threat), FAB(threat), Square(threat), Screen(threat)):
             progress = scheduler.resume(attack, batch, attack.start(batch), rows, rows)
             for loss in attack.losses:
                 output = model.evaluate(progress.state.point, rows, rows, loss)

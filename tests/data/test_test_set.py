@@ -7,8 +7,9 @@ import pytest
 from exgrad_jax.data.crops import Framing
 from exgrad_jax.data.dataset import Split
 from exgrad_jax.data.encoded import Encoded
+from exgrad_jax.data.fitting import read_test_set, survey_test_set
 from exgrad_jax.data.folders import listed
-from exgrad_jax.data.sources import read_dataset, read_test_set, survey_test_set
+from exgrad_jax.data.sources import read_dataset
 from tests.data.samples import arrays, numbered, numbers, write_classes, write_image
 
 CLASSES, SHAPE = ("cat", "ant", "bee"), (8, 8, 3)

@@ -6,7 +6,8 @@ import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from exgrad_jax.data.sources import load_dataset, read_test_set
+from exgrad_jax.data.fitting import read_test_set
+from exgrad_jax.data.sources import load_dataset
 from exgrad_jax.data.stream import stream_batches
 from tests.data.samples import numbered, numbers
 
