@@ -39,16 +39,15 @@ def highest_loss(
     images: np.ndarray,
     loss: Loss,
     key: jax.Array,
-    draws_of_step: Callable[[int], Draws] = lambda step: [()],
+    next_draws: Callable[[], Draws] = lambda: [()],
 ) -> np.ndarray:
-    """For one batch at most, under the threat and budget of `attacker`."""
+    """For one batch at most, under the threat and budget of `attacker`. `next_draws` is called at each step."""
     rows = np.resize(np.arange(len(indices)), model.batch_size)
     labels, steps = attacker.labels[indices[rows]], attacker.budget.apgd_steps
     batch = make_batch(images[rows], labels, labels, key, np.zeros_like(labels), indices[rows].astype(np.int32))
     state = _start(attacker.threat, batch.key, batch.image)
     for step in range(steps + 1):
-        draws = draws_of_step(step)
-        outputs = (model.evaluate(state.point, labels, labels, loss, *draw) for draw in draws)
+        outputs = (model.evaluate(state.point, labels, labels, loss, *draw) for draw in next_draws())
         total = functools.reduce(_add, ((output.loss, output.gradient) for output in outputs))
         # APGD only compares losses and takes the gradient's direction, so sums serve as well as means.
         state = jax.block_until_ready(

@@ -55,7 +55,7 @@ def run_rand(attacker: Attacker, logits_fn: RandomLogitsFn, indices: np.ndarray)
             return np.mean([(z.argmax(axis=1) == labels) & np.isfinite(z).all(axis=1) for z in logits], axis=0)
 
         found = [
-            highest_loss(attacker, model, group, images, loss, key, lambda _: fresh(attacker.budget.eot_samples))
+            highest_loss(attacker, model, group, images, loss, key, lambda: fresh(attacker.budget.eot_samples))
             for loss, key in ((cross_entropy, keys[1]), (untargeted_dlr, keys[2]))
         ]
         # The two losses cannot be compared, so the accuracy decides between their points.

@@ -65,9 +65,9 @@ def add_evaluations(run: Run, new: list[Evaluation], about: dict[str, Any], curv
     results["evaluations"] = [entry for entry in evaluations.values() if entry["clean"] is not None]
     if curve:
         points = {_place(point): point for point in results.get("curve", [])}
-        results["curve"] = list(
-            (points | {_place(new): _joined(points.get(_place(new)), new) for new in curve}).values()
-        )
+        for point in curve:
+            points[_place(point)] = _joined(points.get(_place(point)), point)
+        results["curve"] = list(points.values())
     largest: dict[str, Any] = {}
     for entry in reversed(evaluations_of(results, results)):
         largest |= {name: entry for name in HEADLINE if entry.get(name) is not None}
