@@ -8,8 +8,7 @@ from typing import Any, Literal, get_args
 import tyro
 
 from exgrad_jax.commands import grid, report, shell, sweep
-from exgrad_jax.runs.config import Config, flag
-from exgrad_jax.runs.results import read_attacks
+from exgrad_jax.runs.config import Config
 from experiments import cifar10, cifar100, imagenet100
 
 Block = Literal["cifar10", "cifar10-wide", "cifar100", "imagenet100"]
@@ -32,7 +31,9 @@ TARGETS: dict[str, dict[Block, list[Row]]] = {
     "table3": {"cifar10": [AWP, *RADII, *(row | {"match_norm": True} for row in RADII)]},
     "figure2": {"cifar10": [PGD_AT, AWP, EXGRAD]},
     "figure3": {"cifar10": RADII},
+    "scaled": {"cifar10": [PGD_AT, AWP, *RADII], "cifar100": [PGD_AT, AWP, *RADII]},
 }
+SCALE = {"model": "small-cnn", "train_size": 2560, "epochs": 40, "attack_steps": 3, "augment": "none"}
 _OF_FOLDERS = ("image_size", "class_list", "class_count")
 
 
@@ -47,7 +48,7 @@ class Flags(sweep.Flags):
     target: tyro.conf.Positional[Literal["table1", "table2", "table3", "figure2", "figure3", "scaled"]]
     """What to make. It comes before the flags. scaled is the study of docs/results.md, which a CPU can do."""
     blocks: tuple[str, ...] = get_args(Block)
-    """The parts of table1 to keep: cifar10, cifar10-wide (WRN-34-10), cifar100 and imagenet100."""
+    """The parts of table1 or scaled to keep: cifar10, cifar10-wide (WRN-34-10), cifar100 and imagenet100."""
     cifar10: str = cifar10.PRESET.data
     """Where CIFAR-10 is. By default it is downloaded."""
     cifar100: str = cifar100.PRESET.data
@@ -56,28 +57,26 @@ class Flags(sweep.Flags):
     """ImageNet's folder, with train/ and val/. --image-size, --class-list and --class-count apply to it alone."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScaledFlags(Flags):
+    """The comparison of docs/results.md, which a CPU can do: a small network that overfits a few images.
+
+    The settings are --model=small-cnn --train-size=2560 --epochs=40 --attack-steps=3 --augment=none, with seeds 0, 1
+    and 2 on CIFAR-10 and seed 0 on CIFAR-100. A flag of `exgrad train` changes them in every row.
+    """
+
+    attacks: tuple[str, ...] = ("pgd", "quick")
+    """What each run is evaluated with: any of the attacks of exgrad evaluate."""
+    last: bool = True
+    """Evaluates the last checkpoint as well as the best."""
+
+
 @shell.plain_errors()
 def main(arguments: list[str]) -> None:
-    flags, axes = sweep.parse(Flags, arguments, "python -m experiments.paper")
-    if flags.target == "scaled":
-        scaled(flags, axes)
-        return
+    kind = ScaledFlags if "scaled" in arguments[:1] else Flags
+    flags, axes = sweep.parse(kind, arguments, "python -m experiments.paper")
     finish = functools.partial(report.report, out=flags.out / "reports" / flags.target)
     sweep.sweep(configs(flags, axes), flags, finish)
-
-
-def scaled(flags: Flags, axes: grid.Axes) -> None:
-    from experiments.scaled import page, rows, study
-
-    if taken := [name for name in (*axes, *(flags.file or ())) if name in rows.OWN_SETTINGS]:
-        raise ValueError(f"The study's rows set {flag(taken[0])} themselves. Change only its scale, such as --epochs.")
-    scale, *others = grid.combinations(dataclasses.replace(rows.SCALE, data=flags.cifar10), axes, flags.file)
-    grid.check_all_used(axes, [scale])
-    if others:
-        raise ValueError("The study has one scale. Give each flag one value.")
-    # Another scale must not replace the results in docs/.
-    docs = flags.out / "reports" / "scaled" if axes or flags.file else page.DOCS
-    study.study(scale, flags.out, docs, read_attacks(flags.attacks), flags.index, flags.list)
 
 
 def configs(flags: Flags, axes: grid.Axes) -> list[Config]:
@@ -88,7 +87,7 @@ def configs(flags: Flags, axes: grid.Axes) -> list[Config]:
         raise ValueError("--data would replace every block's data. Give --cifar10, --cifar100 or --imagenet instead.")
     wanted = [config for block in blocks if block in kept for config in _rows(flags, axes, block, blocks[block])]
     grid.check_all_used(axes, wanted)
-    if "test_curves" in axes:
+    if "test_curves" in axes or flags.target == "scaled":
         return wanted
     # Test curves are part of a run's identity, so Figure 2's runs record them whichever target trains them.
     curved = set(map(grid.run_key, _rows(flags, axes, "cifar10", TARGETS["figure2"]["cifar10"])))
@@ -104,7 +103,9 @@ def _rows(flags: Flags, axes: grid.Axes, block: Block, rows: list[Row]) -> list[
     }[block]
     if block != "imagenet100" and "data" not in axes:
         axes = {name: values for name, values in axes.items() if name not in _OF_FOLDERS}
-    axes = {"seed": (0, 1, 2)} | axes
+    is_scaled = flags.target == "scaled"
+    preset = preset.updated(**SCALE) if is_scaled else preset
+    axes = {"seed": (0,) if is_scaled and block == "cifar100" else (0, 1, 2)} | axes
     return grid.combinations(preset, axes, flags.file, [{"method": "exgrad"} | row for row in rows])
 
 

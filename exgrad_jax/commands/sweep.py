@@ -25,6 +25,8 @@ class Flags(train.Flags):
 
     attacks: tuple[str, ...] = ("pgd", "apgd-ce", "apgd-t", "autoattack")
     """What each run is evaluated with: any of the attacks of exgrad evaluate, such as quick."""
+    last: bool = False
+    """Evaluates the last checkpoint as well as the best, to show robust overfitting."""
     list: bool = False
     """Shows each run's index, state and estimated cost, and trains nothing."""
     index: int | None = None
@@ -70,7 +72,7 @@ def sweep(configs: list[Config], flags: Flags, finish: Callable[[list[Run]], Non
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments) if at_once == 1 else parallel.in_process(parts[0], function, *arguments)
 
-    planned = call(tasks.plan, configs, flags.out, attacks, flags.index)
+    planned = call(tasks.plan, configs, flags.out, attacks, ("best", "last") if flags.last else ("best",), flags.index)
     if flags.list:
         call(tasks.show, planned, min(at_once, len(shares.usable_gpus()) or at_once))
         return

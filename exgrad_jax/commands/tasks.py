@@ -2,8 +2,10 @@
 
 import dataclasses
 import gc
+import itertools
 import traceback
 from pathlib import Path
+from typing import Literal
 
 import jax
 
@@ -15,10 +17,13 @@ from exgrad_jax.imports import is_built_in
 from exgrad_jax.runs.config import Config, flag
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.record import RunRecord
-from exgrad_jax.runs.results import column, has_old_attack, own_evaluations
+from exgrad_jax.runs.results import column, has_old_attack, last_evaluations, own_evaluations
 from exgrad_jax.training import cost, train
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.setup import prepare
+
+Checkpoint = Literal["best", "last"]
+_EVALUATIONS = {"best": own_evaluations, "last": last_evaluations}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Task:
     record: RunRecord
     run: Run
     attacks: list[str]
+    checkpoints: tuple[Checkpoint, ...]
     test_images: int
     forward_flops: int
     flags: str  # the settings in which it differs from other runs of the sweep
@@ -44,9 +50,12 @@ class Task:
         return self.run.exists() and self.run.config().name != self.record.config.name
 
     def is_done(self) -> bool:
-        whole = (entry for entry in own_evaluations(self.run) if entry["images"] == self.test_images)
+        return self.run.is_finished() and all(map(self.is_evaluated, self.checkpoints))
+
+    def is_evaluated(self, checkpoint: Checkpoint) -> bool:
+        whole = (entry for entry in _EVALUATIONS[checkpoint](self.run) if entry["images"] == self.test_images)
         complete = (entry for entry in whole if all(entry.get(column(name)) is not None for name in self.attacks))
-        return self.run.is_finished() and not all(map(has_old_attack, complete))
+        return not all(map(has_old_attack, complete))
 
     def state(self) -> str:
         if self.run.is_finished():
@@ -64,7 +73,9 @@ class Task:
         return (cost.training_passes(assemble(config), self.record) + scoring) * self.forward_flops
 
 
-def plan(configs: list[Config], out: Path, attacks: list[str], only: int | None = None) -> list[Task]:
+def plan(
+    configs: list[Config], out: Path, attacks: list[str], checkpoints: tuple[Checkpoint, ...], only: int | None = None
+) -> list[Task]:
     """Refuses whatever the trainer would, and writes nothing. With `only`, no other run's data is read."""
     configs = grid.distinct(configs)
     if only is not None and not 0 <= only < len(configs):
@@ -77,7 +88,9 @@ def plan(configs: list[Config], out: Path, attacks: list[str], only: int | None 
         flops = cost.forward_flops(setup.network, setup.dataset.image_shape)
         config = configs[index].updated(out=setup.run.path)
         flags = _own_flags(configs[index], configs)
-        tasks.append(Task(index, config, setup.record, setup.run, attacks, setup.test_images, flops, flags))
+        tasks.append(
+            Task(index, config, setup.record, setup.run, attacks, checkpoints, setup.test_images, flops, flags)
+        )
     return tasks
 
 
@@ -114,9 +127,16 @@ def attempt(task: Task) -> str | None:
     try:
         if task.is_renamed() or not task.run.is_finished():
             train.complete(prepare(task.config))
-        if not task.is_done():
-            model = None if is_built_in(task.record.model) else task.record.model
-            evaluate(task.run, attacks=task.attacks, test_size=task.test_images, data=task.config.data, model=model)
+        model = None if is_built_in(task.record.model) else task.record.model
+        for checkpoint in itertools.filterfalse(task.is_evaluated, task.checkpoints):
+            evaluate(
+                task.run,
+                attacks=task.attacks,
+                test_size=task.test_images,
+                checkpoint=checkpoint,
+                data=task.config.data,
+                model=model,
+            )
     except (FloatingPointError, MemoryError, ValueError, OSError) as error:
         return str(error) or type(error).__name__
     except Exception as error:  # most likely from the user's own code, so it is shown where

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
-    """The layers of `wrn-DEPTH-WIDTH`, `preact-resnet-18` or `small-cnn` for images of this shape."""
+    """The layers of `[strided-]wrn-DEPTH-WIDTH`, `preact-resnet-18` or `small-cnn` for images of this shape."""
     side = max(image_shape[:2])
     if name == "small-cnn":
         layers: list[Layer] = []
@@ -51,16 +51,20 @@ def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
     stem_stride, first_stride = (2 if side > 64 else 1), (2 if side > 128 else 1)
     if name == "preact-resnet-18":
         family, stem, blocks, widths, pattern = "preact-resnet", 64, 2, [64, 128, 256, 512], "layer{}_{}"
-    elif match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
-        depth, factor = map(int, match.groups())
+    elif match := re.fullmatch(r"(strided-)?wrn-(\d+)-([1-9]\d*)", name):
+        depth, factor = int(match[2]), int(match[3])
         if depth < 10 or depth % 6 != 4:
             raise ValueError(f"model={name}: a WideResNet's depth is 6n + 4, such as 10, 16, 22, 28 or 34.")
         family, stem, blocks, pattern = "wrn", 16, depth // 6, "block{}_layer_{}"
         widths = [16 * factor, 32 * factor, 64 * factor]
+        if match[1]:
+            # Halving the side at once takes three quarters of the work away, and leaves the weights. A wide stem
+            # makes up for the pixels.
+            stem, stem_stride = widths[0], 2
     else:
         raise ValueError(
-            f"model={name!r} is unknown. Use wrn-DEPTH-WIDTH (such as wrn-28-4), preact-resnet-18, small-cnn, "
-            "or module:factory for your own."
+            f"model={name!r} is unknown. Use wrn-DEPTH-WIDTH (such as wrn-28-4), strided-wrn-DEPTH-WIDTH, "
+            "preact-resnet-18, small-cnn, or module:factory for your own."
         )
     residual = [
         Layer(pattern.format(group + 1, block), width, 1 if block else 2 if group else first_stride)

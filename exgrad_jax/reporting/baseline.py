@@ -23,9 +23,24 @@ class _NoVerdicts(Exception):
     """A run folder lacks the verdicts behind one of its figures."""
 
 
-def difference_table(blocks: list[Block], name: str) -> Table:
-    """A block that has no row of this name borrows it from one with the same test images and threat."""
-    named, found, notes = _named(blocks, name), [], []
+def difference_tables(blocks: list[Block], name: str) -> Iterator[Table]:
+    """That of the best checkpoints, and that of the last ones if it shows anything else."""
+    named = _named(blocks, name)
+    if not (table := _table(blocks, named)).sections:
+        raise ValueError(" ".join([f"--baseline={name} has no row to be compared with.", *table.notes]))
+    yield table
+
+    runs = (run for block in blocks for group in block.groups for run in group.runs)
+    if any(run.last_evaluations not in ({}, run.evaluations) for run in runs):
+        ended, paths = [own for own in map(_at_the_end, blocks) if own.groups], {g.runs[0].path for _, g in named}
+        named = [(block, group) for block in ended for group in block.groups if group.runs[0].path in paths]
+        title = f"{table.title}, at the last checkpoint"
+        yield dataclasses.replace(_table(ended, named), name="differences-last", title=title)
+
+
+def _table(blocks: list[Block], named: list[tuple[Block, Group]]) -> Table:
+    """A block that has no baseline borrows it from one with the same test images and threat."""
+    found, notes = [], []
     for block in blocks:
         own = [pair for pair in named if pair[0] is block]
         candidates = own or [pair for pair in named if any(_can_pair(group, pair[1]) for group in block.groups)]
@@ -43,13 +58,21 @@ def difference_table(blocks: list[Block], name: str) -> Table:
         if rows:
             where = "" if home is block else f" of {home.title}, {home.recipe}, chosen by {home.chosen_by}"
             found.append((dataclasses.replace(block, baseline=baseline.label + where), rows))
-    if not found:
-        raise ValueError(" ".join([f"--baseline={name} has no row to be compared with.", *notes]))
     caption = (
         f"Test accuracy minus the baseline's, in points, paired by image, ± half of its {CONFIDENCE:.0%} confidence "
         f"interval over images and seeds. The seeds are the row's / the baseline's.{caveats(found)}"
     )
     return Table("differences", "Differences from the baseline", caption, COLUMNS, found, notes=notes)
+
+
+def _at_the_end(block: Block) -> Block:
+    """The block's last checkpoints, for the settings where every seed's has been evaluated."""
+    groups = [
+        Group(group.label, [dataclasses.replace(run, evaluations=run.last_evaluations) for run in group.runs])
+        for group in block.groups
+        if all(run.last_evaluations for run in group.runs)
+    ]
+    return dataclasses.replace(block, chosen_by="the end of training", groups=groups)
 
 
 def _named(blocks: list[Block], name: str) -> list[tuple[Block, Group]]:

@@ -12,7 +12,7 @@ import matplotlib
 
 from exgrad_jax import __version__
 from exgrad_jax.reporting import accuracy, canvas, formats, latex, plots
-from exgrad_jax.reporting.baseline import difference_table
+from exgrad_jax.reporting.baseline import difference_tables
 from exgrad_jax.reporting.blocks import Block, arrange
 from exgrad_jax.reporting.coefficients import coefficient_table
 from exgrad_jax.reporting.epsilon import by_epsilon
@@ -52,7 +52,7 @@ def make_tables(blocks: list[Block], baseline: str | None = None) -> list[Table]
     """Those that have any rows."""
     tables = [
         accuracy.accuracy_table(blocks),
-        *([] if baseline is None else [difference_table(blocks, baseline)]),
+        *([] if baseline is None else difference_tables(blocks, baseline)),
         *accuracy.class_tables(blocks),
         overfitting_table(blocks),
         accuracy.epsilon_table(blocks),

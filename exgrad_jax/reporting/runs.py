@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from exgrad_jax.runs.checkpoints import epoch_name
 from exgrad_jax.runs.fingerprint import Fingerprint
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.runs.metrics import EpochMetrics
 from exgrad_jax.runs.record import RunRecord, short_hash
-from exgrad_jax.runs.results import HEADLINE, Evaluation, evaluations_of, own_curve, own_evaluations
+from exgrad_jax.runs.results import HEADLINE, Evaluation, evaluations_of, last_evaluations, own_curve, own_evaluations
 
 _WEIGHTS = "initial weights fingerprint"
 
@@ -83,10 +82,7 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> tuple[list[list[Finish
 def _read(run: Run, record: RunRecord) -> FinishedRun:
     results = run.results()
     own = {entry["images"]: entry for entry in own_evaluations(run)}
-    # The name tells the end of training from a checkpoint that was the last one when it was evaluated.
-    name = epoch_name(record.config.epochs)
-    weights = next((entry["weights"] for entry in reversed(results["evaluations"]) if entry["checkpoint"] == name), "")
-    last = {entry["images"]: entry for entry in evaluations_of(results, results | {"weights": weights})}
+    last = {entry["images"]: entry for entry in last_evaluations(run)}
     others = (entry for entry in results["evaluations"] if entry.get("budget") != results.get("budget"))
     budgeted = [
         entry for entry in others if entry in evaluations_of(results, results | {"budget": entry.get("budget")})

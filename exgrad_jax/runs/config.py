@@ -25,7 +25,7 @@ HOOKS = ("model", "method", "optimizer", "attack")
 OF_IMAGES = ("image_size", "resize", "interpolation", "bit_depth")  # how images are brought to the model
 AUGMENTATIONS = ("resized-crop", "crop", "flip")
 
-_BUILT_IN = {"method": methods.NAMES, "optimizer": tuple(defaults.OPTIMIZERS), "attack": ("pgd", "apgd")}
+_BUILT_IN = {"method": methods.NAMES, "optimizer": tuple(defaults.OPTIMIZERS), "attack": ("pgd", "apgd", "n-fgsm")}
 _LEAST = {"train_size": 2, "batch_size": 2, "workers": 0, "seed": 0, "attack_steps": 0}
 
 
@@ -50,7 +50,8 @@ class Config(metaclass=_FromGiven):
     data: str = "digits"
     """digits, cifar10, cifar100, tfds:NAME, or a path: a CIFAR archive or folder, an .npz, or folders of images."""
     model: str | None = None
-    """wrn-DEPTH-WIDTH, preact-resnet-18, small-cnn, timm:NAME or module:factory. By default small-cnn, or --init's."""
+    """wrn-DEPTH-WIDTH, strided-wrn-DEPTH-WIDTH, preact-resnet-18, small-cnn, timm:NAME or module:factory. By default
+    small-cnn, or --init's."""
     method: str = "exgrad"
     """exgrad, awp, pgd-at, trades, trades-awp, trades-exgrad, mart, or module:name for a Method of your own."""
     recipe: dataclasses.InitVar[Literal["paper", "fast", "finetune"]] = "paper"
@@ -84,7 +85,7 @@ class Config(metaclass=_FromGiven):
     """The weight of the KL term of TRADES and MART. By default 6."""
 
     attack: str = "pgd"
-    """The training attack: pgd, apgd, or module:function for your own."""
+    """The training attack: pgd, apgd, n-fgsm (one step from strong noise), or module:function for your own."""
     norm: str = "linf"
     """The attack's norm: linf or l2."""
     epsilon: float | None = None
@@ -94,7 +95,7 @@ class Config(metaclass=_FromGiven):
     attack_steps: int = 10
     """Steps of PGD or APGD in training."""
     step_size: float | None = None
-    """PGD's step in training. By default max(epsilon / 4, 1.25 epsilon / steps)."""
+    """The training attack's step. By default max(epsilon / 4, 1.25 epsilon / steps) for PGD, and epsilon for N-FGSM."""
     attack_statistics: Literal["running", "batch"] = "running"
     """The BatchNorm statistics that the training attack sees."""
     eval_attack_steps: int = 20
@@ -205,6 +206,8 @@ class Config(metaclass=_FromGiven):
     def _check_combinations(self) -> None:
         if self.schedule == "cosine" and (self.drops, self.drop_factor) != (Config.drops, Config.drop_factor):
             raise ValueError("--drops and --drop-factor need --schedule=drops. --recipe sets cosine.")
+        if self.attack == "n-fgsm" and self.attack_steps not in (1, Config.attack_steps):
+            raise ValueError(f"--attack-steps={self.attack_steps} needs --attack=pgd or apgd. N-FGSM takes one step.")
         if self.extra_ratio is not None and not (self.extra_data and 0 < self.extra_ratio <= 1):
             raise ValueError(f"--extra-ratio={self.extra_ratio:g} needs --extra-data, and must be above 0 and up to 1.")
         if self.extra_data and (self.class_list or self.class_count):
@@ -237,7 +240,7 @@ class Config(metaclass=_FromGiven):
         usual = defaults.usual(vars(self)) | {"epsilon": default_epsilon(self.norm), **method.options}
         return self.updated(
             **{name: value for name, value in usual.items() if getattr(self, name) is None},
-            attack_steps=self.attack_steps if is_built_in(self.attack) else None,
+            attack_steps=1 if self.attack == "n-fgsm" else self.attack_steps if is_built_in(self.attack) else None,
             drops=sorted(self.drops),
             augment=",".join(self.augmentations) or "none",
             test_curves=self.test_curves or self.select == "test-pgd",

@@ -31,7 +31,7 @@ CONDITIONAL = {
     "kappa": "ExGrad's probes, and the adjoint and bfloat16 have none",
     "gamma": "a method that perturbs the weights, such as awp or exgrad",
     "trades_lambda": "a method with a KL term, such as trades or mart",
-    "step_size": "--attack=pgd",
+    "step_size": "--attack=pgd or n-fgsm",
     "momentum": "--optimizer=sgd",
     "weight_decay": "a built-in optimizer. Put the decay inside your own",
 }
@@ -76,7 +76,7 @@ def ignored(settings: Settings, method: "Method") -> list[str]:
             used.add("kappa")
     if betas[2] != 0 or (settings["match_norm"] and "match_norm" in used):
         used.add("gamma")
-    if settings["attack"] == "pgd":
+    if settings["attack"] in ("pgd", "n-fgsm"):
         used.add("step_size")
     return [name for name in CONDITIONAL if name not in used]
 

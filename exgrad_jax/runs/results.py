@@ -6,6 +6,7 @@ from typing import Any
 
 from exgrad_jax.attacks import catalog
 from exgrad_jax.runs import files
+from exgrad_jax.runs.checkpoints import epoch_name
 from exgrad_jax.runs.folder import Run
 
 Evaluation = dict[str, Any]
@@ -100,6 +101,14 @@ def own_evaluations(run: Run) -> list[Evaluation]:
     """Those of the chosen checkpoint under the run's own threat and test set, largest first."""
     results = run.results()
     return evaluations_of(results, results)
+
+
+def last_evaluations(run: Run) -> list[Evaluation]:
+    """As `own_evaluations`, of the weights at the end of training."""
+    # The name tells the end of training from a checkpoint that was the last one when it was evaluated.
+    results, name = run.results(), epoch_name(run.config().epochs)
+    weights = (entry["weights"] for entry in reversed(results.get("evaluations", [])) if entry["checkpoint"] == name)
+    return evaluations_of(results, results | {"weights": next(weights, "")})
 
 
 def evaluations_of(results: dict[str, Any], setting: dict[str, Any]) -> list[Evaluation]:

@@ -1,4 +1,4 @@
-"""The training attack on one batch: PGD, APGD or the user's own, on the method's attack loss."""
+"""The training attack on one batch: PGD, APGD, N-FGSM or the user's own, on the method's attack loss."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from exgrad_jax import backend
-from exgrad_jax.attacks import apgd
+from exgrad_jax.attacks import apgd, n_fgsm
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method.definition import adversarial_cross_entropy
@@ -40,16 +40,22 @@ class Adversary:
             loss = self.loss(images, labels)
             return jax.lax.stop_gradient(shrink(attack(lambda points: loss(shrink(points)), images, key)))
 
-        pgd, is_apgd = make_pgd(self.components, share), self.components.config.attack == "apgd"
+        pgd, name = make_pgd(self.components, share), self.components.config.attack
 
         def iterate(images: jax.Array, labels: jax.Array, start: jax.Array) -> jax.Array:
-            loss = self.loss(images, labels, per_image=is_apgd)
-            if is_apgd:
+            loss = self.loss(images, labels, per_image=name == "apgd")
+            if name == "n-fgsm":
+                return n_fgsm.maximise(loss, start, pgd.threat, pgd.step_size)
+            if name == "apgd":
                 return apgd.maximise(loss, images, key, pgd.threat, pgd.steps, start=start)
             return pgd.iterate(loss, images, start)
 
-        is_random = is_apgd and pgd.start == "uniform"
-        start = apgd.first_point(images, key, pgd.threat) if is_random else pgd.first_point(images, key)
+        if name == "n-fgsm":
+            start = n_fgsm.first_point(images, key, pgd.threat)
+        elif name == "apgd" and pgd.start == "uniform":
+            start = apgd.first_point(images, key, pgd.threat)
+        else:
+            start = pgd.first_point(images, key)
         if not self._is_separable:
             return iterate(images, labels, start)
         return backend.attack_by_chunks(iterate, self._logits, self.weights.params, images, labels, start)

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 
 from exgrad_jax.commands import grid, sweep
@@ -6,6 +8,8 @@ from exgrad_jax.reporting.runs import FinishedRun
 from experiments import paper
 from tests.reporting.folders import CIFAR, make_record, read_csv
 from tests.reporting.stand_in import StandIn, write_toy
+
+TARGETS = paper.TARGETS.keys() - {"scaled"}
 
 
 def configs(text):
@@ -18,7 +22,7 @@ def keys(text):
 
 @pytest.mark.parametrize("flags", ["", "--model=small-cnn --image-size=32", "--select=test-pgd", "--no-test-curves"])
 def test_the_targets_share_their_runs(flags):
-    runs = {target: keys(f"{target} {flags}") for target in paper.TARGETS}
+    runs = {target: keys(f"{target} {flags}") for target in TARGETS}
     assert runs["figure2"] | runs["figure3"] <= runs["table1"]
     assert [len(runs[table] - runs["table1"]) for table in ("table2", "table3")] == [3 * 7, 3 * 3]
 
@@ -47,7 +51,7 @@ def test_every_row_of_the_targets_is_one_that_the_report_knows_as_the_papers():
     imagenet = {"name": "x", "image_shape": (224, 224, 3), "images": {"train": 127_000, "val": 1000, "test": 5000}}
     data = {"cifar10": CIFAR, "cifar100": CIFAR | {"name": "cifar100"}, "imagenet": imagenet}
     found = set()
-    for config in (config for target in paper.TARGETS for config in configs(f"{target} --seed=0")):
+    for config in (config for target in TARGETS for config in configs(f"{target} --seed=0")):
         classes = [f"n{number:08d}" for number in range(10 if config.data == "cifar10" else 100)]
         record = make_record(config, data[config.data], classes)
         figures = published.accuracy(FinishedRun(None, record, [], "", {}), record.dataset.images["test"])
@@ -67,3 +71,14 @@ def test_a_target_reports_its_own_runs_even_if_one_fails(tmp_path, monkeypatch):
     table = tmp_path / "reports/figure3/accuracy.csv"
     assert [line["method"] for line in read_csv(table, "mean")] == [f"ExGrad, R={r}" for r in ("0.8", "1", "1.2")]
     assert len(read_csv(table, "note")) == 3
+
+
+def test_the_scaled_study_evaluates_both_checkpoints_of_twenty_small_runs(monkeypatch):
+    asked = []
+    monkeypatch.setattr(sweep.shell, "set_up_process", lambda: None)
+    monkeypatch.setattr(sweep, "sweep", lambda configs, flags, _: asked.extend([configs, flags]))
+    paper.main(["scaled", "--epochs=7"])
+    runs, flags = asked
+    assert (flags.attacks, flags.last) == (("pgd", "quick"), True)
+    assert collections.Counter(run.data for run in grid.distinct(runs)) == {"cifar10": 15, "cifar100": 5}
+    assert {(c.model, c.train_size, c.epochs, c.test_curves) for c in runs} == {("small-cnn", 2560, 7, False)}

@@ -57,6 +57,14 @@ def test_only_missing_attacks_are_run(run_sweep, stand_in):
     assert len(stand_in.trained) == 1 and stand_in.evaluated == [["pgd", "apgd-ce", "apgd-t", "autoattack"]]
 
 
+def test_the_last_checkpoint_is_evaluated_once_and_only_on_request(run_sweep, stand_in):
+    run_sweep("")
+    run_sweep("--last")
+    run_sweep("--last")
+    evaluations = Run(stand_in.trained[0].out).results()["evaluations"]
+    assert len(stand_in.evaluated) == 2 and [entry["weights"] for entry in evaluations] == ["w", "last"]
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -117,7 +125,7 @@ def test_a_folder_that_holds_another_run_is_not_taken_for_done(run_sweep, stand_
 @pytest.mark.slow
 def test_a_real_sweep_trains_evaluates_and_then_changes_nothing(run_sweep, tmp_path, monkeypatch):
     monkeypatch.setattr(shell, "set_up_process", lambda: None)
-    text = "--method=pgd-at --epochs=1 --attack-steps=1 --eval-attack-steps=1 --epsilon=0.5 --attacks=fab-t"
+    text = "--method=pgd-at --epochs=1 --attack-steps=1 --eval-attack-steps=1 --epsilon=0.5 --attacks=fab-t --last"
     run_sweep(text)
     (run,) = map(Run, (tmp_path / "runs").iterdir())
     assert run.is_finished() and run.results()["evaluations"][-1]["fab_t"] is not None

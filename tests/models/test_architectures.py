@@ -22,7 +22,14 @@ def test_wrn_28_4_costs_1_69_gflop():
     assert forward_flops(network("wrn-28-4"), (32, 32, 3)) == pytest.approx(1.69e9, rel=0.005)
 
 
-@pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1", "preact-resnet-18"])
+def test_a_strided_wide_resnet_works_at_sides_of_16_8_and_4():
+    stem, head = 16**2 * 27 * 64, 256 * 10
+    layer = 16**2 * 9 * 64**2  # as many products at each side, since the width doubles where the side halves
+    products = stem + 4 * layer + 2 * (3.5 * layer + layer / 18) + head
+    assert forward_flops(network("strided-wrn-16-4"), (32, 32, 3)) == 2 * products
+
+
+@pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1", "strided-wrn-10-1", "preact-resnet-18"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (28, 20, 1), (224, 224, 3)])
 def test_any_image_gives_one_row_of_float32_logits(model, shape):
     made = network(model, shape, classes=7)

@@ -16,6 +16,7 @@ from experiments.benchmarking import peer_attacks
     [
         ("wrn-16-2", (32, 32, 3), "relu"),
         ("wrn-10-1", (130, 67, 1), "silu"),
+        ("strided-wrn-16-2", (32, 31, 3), "silu"),
         ("preact-resnet-18", (32, 32, 3), "relu"),
         ("small-cnn", (32, 32, 3), "silu"),
         ("small-cnn", (50, 21, 1), "relu"),

@@ -56,15 +56,24 @@ def write_scored(path, pgd, sample=None, *, outside=False, **settings):
         (run.path / "metrics.jsonl").unlink()
         data = dataclasses.replace(run.record().dataset, content="e" * 8)
         run.write_record(dataclasses.replace(run.record(), outside=True, dataset=data, init_weights="f" * 16))
-    store = VerdictStore(run.path / "evaluations/verdicts.npz", np.zeros(len(pgd), int))
+    _write_verdicts(run, "verdicts", pgd, sample)
+    return run
+
+
+def write_last(run, pgd):
+    """Adds an evaluation of the last checkpoint to a run of `write_scored`."""
+    _write_verdicts(run, "last", np.array(pgd, np.int8), own=False, checkpoint="epoch-0004", weights="last")
+
+
+def _write_verdicts(run, name, pgd, sample=None, **changes):
+    store = VerdictStore(run.path / (file := f"evaluations/{name}.npz"), np.zeros(len(pgd), int))
     store.record("clean", np.arange(len(pgd)), False)
     store.record("pgd", np.arange(len(pgd)), pgd == 0)
     store.record("apgd-ce", np.arange(sample or 0), pgd[: sample or 0] == 0)
     store.write()
     for count in filter(None, (sample, len(pgd))):
         summary = store.summary(np.arange(count), ["a"])
-        evaluated(run, summary.pop("images"), (), **summary)
-    return run
+        evaluated(run, summary.pop("images"), (), **summary | changes | {"verdicts": file})
 
 
 def write_curve(run, images, accuracies, attack="pgd", clean=80.0, warnings=()):

@@ -29,6 +29,8 @@ class StandIn:
             raise fault
         evaluated(setup.run, setup.test_images, FIVE[:2])
 
-    def _evaluate(self, run, attacks, **_):
+    def _evaluate(self, run, attacks, checkpoint, **_):
         self.evaluated.append(attacks)
-        evaluated(run, run.config().test_size or run.record().dataset.images["test"], FIVE)
+        last = {"own": False, "checkpoint": f"epoch-{run.config().epochs:04d}", "weights": "last"}
+        images = run.config().test_size or run.record().dataset.images["test"]
+        evaluated(run, images, FIVE, **last if checkpoint == "last" else {})

@@ -3,7 +3,7 @@ import pytest
 
 from exgrad_jax.commands.report import main
 from exgrad_jax.reporting import page
-from tests.reporting.folders import evaluated, read_csv, write_scored
+from tests.reporting.folders import evaluated, read_csv, write_last, write_scored
 from tests.reporting.shown import layout, lines
 
 
@@ -88,3 +88,18 @@ def test_verdicts_that_do_not_give_a_rows_figures_give_no_difference(tmp_path, f
         evaluated(runs[2], 100, (100.0, 70.0))
     assert [cells[0][0] for cells in differences(tmp_path, "a")] == ["b"]
     assert f"{runs[2].path} lacks the verdicts" in notes(tmp_path, "a")
+
+
+def test_last_checkpoints_are_compared_with_the_same_baselines_last_checkpoint(tmp_path):
+    for name, best, last in (("AWP", 50, 30), ("AWP, longer", 55, 20), ("Ours", 60, 55), ("Early", 70, None)):
+        run = write_scored(tmp_path / name, first(best), name=name)
+        if last:
+            write_last(run, first(last))
+    rows = lines(tmp_path, table="differences-last", baseline="AWP")
+    assert [(cells[0], cells[4].split()[0]) for cells in rows] == [
+        ("AWP, longer [1]", "-10.00"),
+        ("Ours [1]", "+25.00"),
+    ]
+    assert [cells[4].split()[0] for cells in differences(tmp_path, "AWP")] == ["+5.00", "+20.00", "+10.00"]
+    with pytest.raises(ValueError, match="not enough values"):  # there is no such table
+        layout(tmp_path, table="differences-last", baseline="Early")

@@ -170,6 +170,7 @@ def test_a_recipe_that_could_change_nothing_is_refused():
     [
         ({"recipe": "quick"}, "paper, fast"),
         ({"recipe": "fast", "drops": (0.3,)}, "need --schedule=drops"),
+        ({"attack": "n-fgsm", "attack_steps": 3}, "N-FGSM takes one step"),
         ({"cutmix": "no"}, "True or False"),
         ({"ema": 1}, "--ema=1 must be a share"),
         ({"warmup": 5}, "--warmup=5 must be a share"),

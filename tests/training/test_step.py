@@ -6,17 +6,18 @@ import numpy as np
 import optax
 import pytest
 from flax.traverse_util import flatten_dict
-from scipy import special
+from scipy import special, stats
 
 from exgrad_jax import Config
 from exgrad_jax.attacks import apgd
 from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.backend import chunks
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.network import Network, Weights, make_network
 from exgrad_jax.runs.metrics import STEP_METRICS
 from exgrad_jax.training import schedules
 from exgrad_jax.training.adversary import Adversary, make_pgd
 from exgrad_jax.training.components import assemble
+from exgrad_jax.training.cost import passes_per_step
 from exgrad_jax.training.step import TrainStep
 from tests import reference, toys
 
@@ -127,6 +128,25 @@ def test_the_training_apgd_is_the_evaluations_and_beats_a_short_pgd():
 
     np.testing.assert_allclose(found, apgd.maximise(losses, images, key, Threat(8 / 255), 2), atol=1e-6)
     assert losses(found).mean() > losses(by_pgd).mean()
+
+
+@pytest.mark.parametrize(("step_size", "length"), [(None, 0.02), (0.05, 0.05)])
+def test_n_fgsm_steps_from_noise_of_twice_epsilon_and_is_not_projected(step_size, length):
+    # With two classes and a linear model, the loss of class 0 rises along the slopes, wherever the noise leads.
+    slopes = np.random.RandomState(1).normal(size=(8, 8, 1)).astype(np.float32)
+    network = Network(None, lambda _, x, *__: (jnp.sum(x * slopes, (1, 2, 3))[:, None] * jnp.array([0, 0.1]), None))
+    attack = adversary(Config(attack="n-fgsm", epsilon=0.02, step_size=step_size), network, Weights({}, {}))
+    images, labels = jnp.full((64, 8, 8, 1), 0.5), jnp.zeros(64, int)
+    noise = attack(images, labels, jax.random.key(0)) - images - length * np.sign(slopes)
+    assert stats.kstest(noise.ravel(), stats.uniform(-0.04, 0.08).cdf).pvalue > 0.01
+    assert attack(0 * images, labels, jax.random.key(0)).min() == 0
+    assert np.abs(attack(images, labels, jax.random.key(0), 0.5) - images).max() == pytest.approx(
+        (0.04 + length) / 2, rel=0.01
+    )
+
+
+def test_a_step_with_n_fgsm_costs_five_passes():
+    assert passes_per_step(assemble(Config(method="pgd-at", attack="n-fgsm"))) == 2 + 3
 
 
 @pytest.mark.parametrize("attack", ["pgd", "apgd", "tests.hooks:fgsm"])
