@@ -34,12 +34,18 @@ def passes_per_step(components: Components, image_shape: tuple[int, ...] = (32, 
 
     network = Network(lambda: Weights((jnp.ones(_WIDTH), jnp.ones((_WIDTH, _WIDTH))), jnp.zeros(())), apply)
     config = components.config.updated(freeze=None)
-    step = TrainStep(dataclasses.replace(components, config=config, optimizer=optax.sgd), network, 1)
+    components = dataclasses.replace(components, config=config, optimizer=optax.sgd)
+    flops = step_flops(components, network, (config.batch_size, *image_shape))
+    return round(flops / (config.batch_size * forward_flops(network, image_shape)))
+
+
+def step_flops(components: Components, network: Network, batch_shape: tuple[int, ...]) -> int:
+    """Of the convolutions and matrix products in one step's program, with direct convolutions."""
+    step = TrainStep(components, network, 1)
     state = jax.eval_shape(lambda: step.init(network.init()))
-    pixels = jax.ShapeDtypeStruct((config.batch_size, *image_shape), jnp.uint8)
+    pixels, labels = jax.ShapeDtypeStruct(batch_shape, jnp.uint8), jnp.zeros(batch_shape[0], jnp.int32)
     with as_written(True):
-        program = jax.make_jaxpr(step.step)(state, pixels, jnp.zeros(config.batch_size, jnp.int32))
-    return round(product_flops(program.jaxpr) / (config.batch_size * forward_flops(network, image_shape)))
+        return product_flops(jax.make_jaxpr(step.step)(state, pixels, labels).jaxpr)
 
 
 def training_passes(components: Components, record: RunRecord) -> int:

@@ -1,0 +1,100 @@
+"""Robust accuracy against the work of training, beside published results: python -m experiments.work RUN..."""
+
+import dataclasses
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib
+import tyro
+from matplotlib.figure import Figure
+
+from exgrad_jax.commands import shell
+from exgrad_jax.evaluation.trained import network_for
+from exgrad_jax.imports import is_built_in
+from exgrad_jax.reporting import canvas
+from exgrad_jax.reporting.accuracy import accuracy_rows
+from exgrad_jax.reporting.blocks import Group, arrange
+from exgrad_jax.reporting.runs import read_runs
+from exgrad_jax.runs.config import HOOKS
+from exgrad_jax.runs.record import RunRecord
+from exgrad_jax.runs.results import TITLES
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.cost import step_flops
+
+
+class Point(NamedTuple):
+    label: str
+    pflop: float
+    accuracy: float  # in %
+
+
+# The accuracies are their authors', under AutoAttack. The work is our arithmetic.
+PUBLISHED = (
+    Point("Wong, Rice and Kolter's Fast FGSM", 8.3, 43.21),
+    Point("FastAT Benchmark's N-FGSM", 28, 47.77),
+    Point("FastAT Benchmark's PGD-10", 128, 50.49),
+    Point("Ye et al.'s ExGrad", 540, 51.25),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """Work is that of the training steps, with direct convolutions. Validation and testing are left out."""
+
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    """Run folders, or folders that hold them."""
+    out: Path = Path("work.png")
+
+
+def training_flops(record: RunRecord) -> int:
+    shape = (record.images_per_step, *record.dataset.image_shape)
+    steps = record.config.epochs * record.steps_per_epoch
+    return steps * step_flops(assemble(record.config), network_for(record), shape)
+
+
+def measure(group: Group) -> Point:
+    """The mean over the seeds, under AutoAttack or its estimate, whichever met more images."""
+    record, config = group.record, group.record.config
+    if (record.dataset.name, config.norm, config.epsilon) != ("cifar10", "linf", 8 / 255):
+        raise ValueError(f"{group.runs[0].path} is not on CIFAR-10 at Linf 8/255, as the published results are.")
+    if record.outside or config.init or not all(is_built_in(getattr(config, hook)) for hook in HOOKS):
+        raise ValueError(f"{group.runs[0].path} has pretrained weights or code of your own, so its work is unknown.")
+    found = [(row, name) for row in accuracy_rows(group) for name in ("autoattack", "quick") if name in row.cells]
+    if not found:
+        raise ValueError(f"{group.runs[0].path} needs exgrad evaluate --attacks=quick.")
+    row, name = max(found, key=lambda pair: pair[0].images)
+    about = f"{TITLES[name]}, {canvas.counts(len(row.runs), row.images)}"
+    return Point(f"{group.label} ({about})", training_flops(record) / 1e15, statistics.fmean(row.cells[name]))
+
+
+def plot(ours: list[Point]) -> Figure:
+    figure, ((panel,),) = canvas.new_figure(1, 1, 2.6)
+    panel.set(xscale="log", xlabel="training work, PFLOP", ylabel="robust accuracy, %")
+    legend = {}
+    for whose, points, marker in (("Ours", ours, "o"), ("Published", PUBLISHED, "s")):
+        for point in points:
+            (legend[f"{whose}: {point.label}"],) = panel.plot(point.pflop, point.accuracy, marker, markersize=6)
+    canvas.add_legend(figure, legend)
+    return figure
+
+
+@shell.plain_errors()
+def main(arguments: list[str] | None = None) -> None:
+    flags = tyro.cli(Flags, args=arguments)
+    if not flags.runs:
+        raise ValueError("Name a run folder, or a folder of them.")
+    settings, left_out = read_runs(flags.runs)
+    points = []
+    for block in arrange(settings):
+        for group in block.groups:
+            about = f"{group.record.model}, {group.record.config.epochs} epochs"
+            points.append(measure(Group(group.record.config.name or f"{group.label}, {about}", group.runs)))
+    points.sort(key=lambda point: point.pflop)
+    print(*left_out, *(f"{p.pflop:9.4f} PFLOP  {p.accuracy:6.2f}%  {p.label}" for p in points), sep="\n")
+    with matplotlib.rc_context(canvas.STYLE):
+        plot(points).savefig(flags.out, dpi=160)
+
+
+if __name__ == "__main__":
+    main()
