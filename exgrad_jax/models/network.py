@@ -202,32 +202,39 @@ def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Ar
     def weights() -> Weights:
         return _split(variables())
 
+    @functools.cache
+    def streams(training: bool) -> list[str]:
+        return _streams(module, weights, example, training) if training or random else []
+
+    def run(weights: Weights, images: jax.Array, key: jax.Array | None, training: bool) -> Any:
+        key = fixed_key() if key is None else key
+        rngs = {name: jax.random.fold_in(key, i) if i else key for i, name in enumerate(streams(training))}
+        return _run_linen(module, weights, images, training, rngs)
+
+    def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
+        return run(weights, images, key, key is not None)
+
     # A collection that `sow` fills has other shapes after a pass on another number of images. Statistics do not.
     before = after = _shapes(weights).statistics
     if set(before) - {"batch_stats"}:
-        _, after = _shapes(lambda: _run_linen(module, weights(), jnp.repeat(example, 2, 0), True, fixed_key()))
+        _, after = _shapes(lambda: forward(weights(), jnp.repeat(example, 2, 0), fixed_key()))
     sown = [name for name in before if jax.tree.map(jnp.shape, before[name]) != jax.tree.map(jnp.shape, after[name])]
-    streams = _evaluation_streams(module, weights, example) if random else []
-
-    def sample(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
-        rngs = {name: jax.random.fold_in(fixed_key() if key is None else key, i) for i, name in enumerate(streams)}
-        return _run_linen(module, weights, images, False, rngs)
-
-    def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
-        return sample(weights, images, None) if key is None else _run_linen(module, weights, images, True, key)
-
-    return _users_network(lambda: _split(variables(), sown), forward, lambda *arguments: sample(*arguments)[0])
+    return _users_network(lambda: _split(variables(), sown), forward, lambda *arguments: run(*arguments, False)[0])
 
 
-def _evaluation_streams(module: nn.Module, weights: Callable[[], Weights], example: jax.Array) -> list[str]:
-    """The random streams that a module asks for in evaluation mode. Linen names them only in its errors.
+def _streams(module: nn.Module, weights: Callable[[], Weights], example: jax.Array, training: bool) -> list[str]:
+    """The random streams that a module asks for in this mode. Linen names them only in its errors.
 
     One key could stand in for them all, but nn.vmap and nn.scan would then repeat a draw that they are told to split.
     """
-    streams: list[str] = []
+    streams = ["dropout"] if training else []  # a module may turn its dropout on only if it is given this one
+
+    def attempt() -> Any:
+        return _run_linen(module, weights(), example, training, dict.fromkeys(streams, fixed_key()))
+
     while True:
         try:
-            _shapes(lambda: _run_linen(module, weights(), example, False, dict.fromkeys(streams, fixed_key())))
+            _shapes(attempt, training)
         except ValueError as error:
             missing = re.search(r'needs PRNG for "(.*?)"', str(error))
             if not missing or missing[1] in streams:
@@ -291,12 +298,12 @@ def _to_float32(leaf: Any) -> jax.Array:
     return array.astype(jnp.float32) if is_float(array) else array
 
 
-def _shapes(function: Callable[[], Any]) -> Any:
+def _shapes(function: Callable[[], Any], training: bool = False) -> Any:
     """`jax.eval_shape`, for a function that runs a user's model for the first time."""
     try:
         return jax.eval_shape(function)
     except (TypeError, flax.errors.FlaxError) as error:
-        raise _explain(error, training=False) from error
+        raise _explain(error, training) from error
 
 
 def _explain(error: Exception, training: bool) -> ValueError:

@@ -197,3 +197,28 @@ def test_a_model_may_be_annotated_with_types_that_only_a_type_checker_imports():
         network.apply(network.init(), np.ones((1, 4, 4, 1), np.float32), key)[0] for key in (None, jax.random.key(0))
     ]
     assert [row[0, 0] for row in logits] == [0, 1]
+
+
+@pytest.mark.parametrize("stream", ["dropout", "noise"])
+def test_linen_gets_a_new_mask_at_each_turn_of_a_scan_with_shared_weights(stream):
+    class Turn(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return x, nn.Dropout(0.5, deterministic=not train, rng_collection=stream)(nn.Dense(5)(x))
+
+    def call(self, x, train):
+        rules = {"variable_broadcast": "params", "split_rngs": {"params": False, stream: True}}
+        return nn.scan(Turn, **rules, in_axes=nn.broadcast, length=4)()(x.reshape(len(x), -1), train)[1].sum(0)
+
+    made = network(linen(call))
+    logits, _ = made.apply(made.init(), jnp.repeat(X, 20, 0), KEY)
+    # A logit is zero only if all four masks drop it. One repeated mask would drop half.
+    assert np.mean(logits == 0) == pytest.approx(1 / 16, abs=0.03)
+
+
+def test_linen_dropout_that_waits_for_its_stream_is_on_in_training():
+    def call(self, x):
+        return nn.Dropout(0.5, deterministic=not self.has_rng("dropout"))(nn.Dense(5)(x.reshape(len(x), -1)))
+
+    made = network(linen(call))
+    assert (made.apply(made.init(), X, KEY)[0] == 0).any() and made.apply(made.init(), X)[0].all()
