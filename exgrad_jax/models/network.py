@@ -206,20 +206,20 @@ def _from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Ar
     def streams(training: bool) -> list[str]:
         return _streams(module, weights, example, training) if training or random else []
 
-    def run(weights: Weights, images: jax.Array, key: jax.Array | None, training: bool) -> Any:
+    def run(training: bool, weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
         key = fixed_key() if key is None else key
         rngs = {name: jax.random.fold_in(key, i) if i else key for i, name in enumerate(streams(training))}
         return _run_linen(module, weights, images, training, rngs)
 
     def forward(weights: Weights, images: jax.Array, key: jax.Array | None) -> Any:
-        return run(weights, images, key, key is not None)
+        return run(key is not None, weights, images, key)
 
     # A collection that `sow` fills has other shapes after a pass on another number of images. Statistics do not.
     before = after = _shapes(weights).statistics
     if set(before) - {"batch_stats"}:
         _, after = _shapes(lambda: forward(weights(), jnp.repeat(example, 2, 0), fixed_key()))
     sown = [name for name in before if jax.tree.map(jnp.shape, before[name]) != jax.tree.map(jnp.shape, after[name])]
-    return _users_network(lambda: _split(variables(), sown), forward, lambda *arguments: run(*arguments, False)[0])
+    return _users_network(lambda: _split(variables(), sown), forward, lambda *arguments: run(False, *arguments)[0])
 
 
 def _streams(module: nn.Module, weights: Callable[[], Weights], example: jax.Array, training: bool) -> list[str]:
