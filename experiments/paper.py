@@ -34,6 +34,7 @@ TARGETS: dict[str, dict[Block, list[Row]]] = {
     "scaled": {"cifar10": [PGD_AT, AWP, *RADII], "cifar100": [PGD_AT, AWP, *RADII]},
 }
 SCALE = {"model": "small-cnn", "train_size": 2560, "epochs": 40, "attack_steps": 3, "augment": "none"}
+SCALE |= {"val_size": 500, "test_size": 2000}
 _OF_FOLDERS = ("image_size", "class_list", "class_count")
 
 
@@ -61,8 +62,9 @@ class Flags(sweep.Flags):
 class ScaledFlags(Flags):
     """The comparison of docs/results.md, which a CPU can do: a small network that overfits a few images.
 
-    The settings are --model=small-cnn --train-size=2560 --epochs=40 --attack-steps=3 --augment=none, with seeds 0, 1
-    and 2 on CIFAR-10 and seed 0 on CIFAR-100. A flag of `exgrad train` changes them in every row.
+    The settings are --model=small-cnn --train-size=2560 --epochs=40 --attack-steps=3 --augment=none --val-size=500
+    --test-size=2000, with seeds 0, 1 and 2 on CIFAR-10 and seed 0 on CIFAR-100. A flag of `exgrad train` changes them
+    in every row.
     """
 
     attacks: tuple[str, ...] = ("pgd", "quick")
