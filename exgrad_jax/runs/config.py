@@ -206,8 +206,6 @@ class Config(metaclass=_FromGiven):
     def _check_combinations(self) -> None:
         if self.schedule == "cosine" and (self.drops, self.drop_factor) != (Config.drops, Config.drop_factor):
             raise ValueError("--drops and --drop-factor need --schedule=drops. --recipe sets cosine.")
-        if self.attack == "n-fgsm" and self.attack_steps not in (1, Config.attack_steps):
-            raise ValueError(f"--attack-steps={self.attack_steps} needs --attack=pgd or apgd. N-FGSM takes one step.")
         if self.extra_ratio is not None and not (self.extra_data and 0 < self.extra_ratio <= 1):
             raise ValueError(f"--extra-ratio={self.extra_ratio:g} needs --extra-data, and must be above 0 and up to 1.")
         if self.extra_data and (self.class_list or self.class_count):

@@ -50,6 +50,8 @@ def with_recipe(given: Settings) -> dict[str, Any]:
         recipe.pop("method", None)
     if given.get("optimizer", "sgd") != "sgd":  # the recipe's rate is SGD's
         recipe.pop("learning_rate", None)
+    if given.get("attack") == "n-fgsm":
+        recipe.pop("attack_steps", None)
     return recipe | given
 
 

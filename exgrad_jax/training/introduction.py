@@ -54,6 +54,8 @@ def _about_hooks(setup: Setup) -> list[str]:
         warnings += hooks.attack_doubts(components, components.attack, setup.dataset.image_shape)
         if given.attack_steps != Config.attack_steps:
             warnings.append(f"--attack-steps={given.attack_steps} is ignored: your attack takes its own steps.")
+    if given.attack == "n-fgsm" and given.attack_steps not in (1, Config.attack_steps):
+        warnings.append(f"--attack-steps={given.attack_steps} is ignored: N-FGSM takes one step.")
     if not is_built_in(given.optimizer):
         params = freezing.trainable(jax.eval_shape(setup.network.init).params, given.freeze)
         if hooks.ignores_schedule(components, params):

@@ -12,8 +12,10 @@ from exgrad_jax import Config, load_model, train
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands import train as train_command
+from exgrad_jax.console import Console
 from exgrad_jax.models.network import Weights
 from exgrad_jax.training.feed import feed
+from exgrad_jax.training.introduction import introduce
 from exgrad_jax.training.setup import prepare
 from tests import processes, reference, toys
 from tests.training import runs
@@ -159,6 +161,15 @@ def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, s
     assert (given[0].method, given[0].attack_steps, Config(recipe="fast").method) == ("exgrad", 2, "awp")
 
 
+def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tmp_path, capsys):
+    axes, _ = grid.read_axes(["--attack", "pgd", "n-fgsm", "--attack-steps", "3", "5"])
+    assert [config.attack for config in grid.distinct(grid.combinations(Config(), axes))] == ["pgd", "pgd", "n-fgsm"]
+    for settings, warned in (({"recipe": "fast"}, False), ({"attack_steps": 3}, True)):
+        setup = prepare(Config(attack="n-fgsm", out=tmp_path, **settings))
+        introduce(setup, Console())
+        assert setup.config.attack_steps == 1 and ("N-FGSM takes one step" in "".join(capsys.readouterr())) == warned
+
+
 def test_a_recipe_that_could_change_nothing_is_refused():
     assert dataclasses.replace(Config(recipe="fast"), seed=1) == Config(recipe="fast", seed=1)
     with pytest.raises(ValueError, match="no setting left"):
@@ -170,7 +181,6 @@ def test_a_recipe_that_could_change_nothing_is_refused():
     [
         ({"recipe": "quick"}, "paper, fast"),
         ({"recipe": "fast", "drops": (0.3,)}, "need --schedule=drops"),
-        ({"attack": "n-fgsm", "attack_steps": 3}, "N-FGSM takes one step"),
         ({"cutmix": "no"}, "True or False"),
         ({"ema": 1}, "--ema=1 must be a share"),
         ({"warmup": 5}, "--warmup=5 must be a share"),
