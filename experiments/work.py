@@ -71,6 +71,7 @@ def measure(group: Group) -> Point:
 def plot(ours: list[Point]) -> Figure:
     figure, ((panel,),) = canvas.new_figure(1, 1, 2.6)
     panel.set(xscale="log", xlabel="training work, PFLOP", ylabel="robust accuracy, %")
+    panel.xaxis.set_major_formatter("{x:g}")  # the default writes formulas, which our style leaves unparsed
     legend = {}
     for whose, points, marker in (("Ours", ours, "o"), ("Published", PUBLISHED, "s")):
         for point in points:
@@ -88,8 +89,9 @@ def main(arguments: list[str] | None = None) -> None:
     points = []
     for block in arrange(settings):
         for group in block.groups:
-            about = f"{group.record.model}, {group.record.config.epochs} epochs"
-            points.append(measure(Group(group.record.config.name or f"{group.label}, {about}", group.runs)))
+            config = group.record.config
+            label = config.name or f"{group.label}, attack {config.attack}, {config.model}, {config.epochs} epochs"
+            points.append(measure(Group(label, group.runs)))
     points.sort(key=lambda point: point.pflop)
     print(*left_out, *(f"{p.pflop:9.4f} PFLOP  {p.accuracy:6.2f}%  {p.label}" for p in points), sep="\n")
     with matplotlib.rc_context(canvas.STYLE):

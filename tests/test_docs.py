@@ -1,5 +1,6 @@
 """The examples of the README and the docs run as they are written, and what they train learns."""
 
+import csv
 import re
 import runpy
 import shlex
@@ -70,3 +71,22 @@ def test_each_example_of_the_transformation_takes_a_step(number):
     exec(setup + rest[number - 1], names)
     assert np.sum(names["last"].beta) == pytest.approx(1, abs=1e-4)
     assert np.isfinite(names["last"].adversarial_loss)
+
+
+@pytest.mark.parametrize(("data", "heading"), [("cifar10", "CIFAR-10"), ("cifar100-subset", "CIFAR-100")])
+def test_the_results_page_has_the_means_of_the_stored_runs(data, heading):
+    with (ROOT / "experiments/results/scaled.csv").open(newline="") as file:
+        runs = [run for run in csv.DictReader(file) if run["data"] == data]
+    section = (ROOT / "docs/results.md").read_text("utf-8").partition(f"### {heading}\n")[2]
+    rows = re.findall(r"^\| (PGD-AT|AWP|ExGrad)(?:, R = ([\d.]+))? \| (.*) \|$", section, re.MULTILINE)[:5]
+    assert len(rows) == 5
+    for method, radius, cells in rows:
+        own = [
+            run for run in runs if (run["method"], float(run["radius"] or 0)) == (method.lower(), float(radius or 0))
+        ]
+        means = [
+            np.mean([float(run[name]) for run in own if run["checkpoint"] == checkpoint])
+            for checkpoint in ("best", "last")
+            for name in ("clean", "pgd", "quick")
+        ]
+        assert [float(cell.split()[0]) for cell in cells.split(" | ")] == pytest.approx(means, abs=0.006)
