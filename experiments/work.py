@@ -90,7 +90,9 @@ def main(arguments: list[str] | None = None) -> None:
     for block in arrange(settings):
         for group in block.groups:
             config = group.record.config
-            label = config.name or f"{group.label}, attack {config.attack}, {config.model}, {config.epochs} epochs"
+            # The report's label names only what differs within a block, and the plot mixes blocks.
+            parts = [*group.label.split(", "), f"epochs={config.epochs}", f"attack={config.attack}", str(config.model)]
+            label = config.name or ", ".join(dict.fromkeys(parts))
             points.append(measure(Group(label, group.runs)))
     points.sort(key=lambda point: point.pflop)
     print(*left_out, *(f"{p.pflop:9.4f} PFLOP  {p.accuracy:6.2f}%  {p.label}" for p in points), sep="\n")
