@@ -58,8 +58,8 @@ def make_plan(name: str, image_shape: tuple[int, ...]) -> Plan:
         family, stem, blocks, pattern = "wrn", 16, depth // 6, "block{}_layer_{}"
         widths = [16 * factor, 32 * factor, 64 * factor]
         if match[1]:
-            # Halving the side at once takes three quarters of the work away, and leaves the weights. A wide stem
-            # makes up for the pixels.
+            # A stem of stride 2 leaves every later layer a quarter of its pixels, and so of its work. The stem is
+            # wider than usual, so that little of the image is lost.
             stem, stem_stride = widths[0], 2
     else:
         raise ValueError(
