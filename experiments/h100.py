@@ -16,7 +16,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from exgrad_jax.runs.config import Config
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep

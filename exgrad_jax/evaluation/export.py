@@ -7,8 +7,8 @@ from typing import Any
 from exgrad_jax.console import Console
 from exgrad_jax.evaluation.trained import open_trained
 from exgrad_jax.imports import TIMM, is_built_in
+from exgrad_jax.models.building import open_timm
 from exgrad_jax.models.export import pytorch_files, state_dict_file
-from exgrad_jax.models.network import open_timm
 from exgrad_jax.runs.files import local_folder, write_whole
 from exgrad_jax.runs.folder import Run
 

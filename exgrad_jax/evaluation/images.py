@@ -14,7 +14,7 @@ from exgrad_jax.data.extra import Extra
 from exgrad_jax.data.fitting import read_test_set
 from exgrad_jax.data.sources import read_dataset
 from exgrad_jax.data.splits import sample_order
-from exgrad_jax.models.network import open_timm
+from exgrad_jax.models.building import open_timm
 from exgrad_jax.runs import files
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.folder import Run

@@ -19,7 +19,7 @@ from exgrad_jax.data.sources import check_has_no_framing
 from exgrad_jax.evaluation.images import EvaluationSet, other_test_set, with_timm_framing
 from exgrad_jax.evaluation.trained import Trained, fingerprints, named_weights, network_for, shared_record
 from exgrad_jax.imports import TIMM, is_built_in
-from exgrad_jax.models.network import WrongClasses, model_name, open_timm
+from exgrad_jax.models.building import WrongClasses, model_name, open_timm
 from exgrad_jax.runs.checkpoints import Checkpoint, epoch_name
 from exgrad_jax.runs.config import Config
 from exgrad_jax.runs.fingerprint import Fingerprint

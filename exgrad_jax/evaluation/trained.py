@@ -13,7 +13,8 @@ import numpy as np
 from exgrad_jax.backend import programs
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.imports import is_built_in, is_known
-from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.models.building import make_network
+from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.checkpoints import Checkpoint, digest, named
 from exgrad_jax.runs.fingerprint import FLOAT32_ROUNDING, Fingerprint, jitter, noise
 from exgrad_jax.runs.folder import Run

@@ -17,7 +17,8 @@ from exgrad_jax.evaluation.trained import network_for
 from exgrad_jax.imports import TIMM, is_built_in
 from exgrad_jax.method.coefficients import make_domain
 from exgrad_jax.models.architectures import make_plan
-from exgrad_jax.models.network import Network, Weights, model_name
+from exgrad_jax.models.building import model_name
+from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.checkpoints import named
 from exgrad_jax.runs.config import OF_IMAGES, PATHS, Config, check_used
 from exgrad_jax.runs.folder import Run

@@ -11,7 +11,8 @@ import numpy as np
 
 from exgrad_jax.backend.devices import Devices, product_rate
 from exgrad_jax.imports import TIMM
-from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.models.building import make_network
+from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.config import Config
 from exgrad_jax.training import cost
 from exgrad_jax.training.components import assemble

@@ -5,7 +5,7 @@ import pytest
 
 from exgrad_jax.backend import attack_by_chunks, batches
 from exgrad_jax.backend.independence import floats_per_image
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from experiments.benchmarking.layers import NETWORKS
 from experiments.benchmarking.networks import UsersNetwork
 

@@ -16,7 +16,8 @@ from exgrad_jax import NO_GRADS, Config, autoattack, cross_entropy, diagnostics,
 from exgrad_jax.backend import as_written
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import shell
-from exgrad_jax.models.network import Weights, make_network
+from exgrad_jax.models.building import make_network
+from exgrad_jax.models.network import Weights
 from exgrad_jax.runs.folder import Run
 from exgrad_jax.training.adversary import Adversary
 from exgrad_jax.training.components import assemble

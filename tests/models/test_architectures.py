@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from exgrad_jax.training.cost import forward_flops
 
 

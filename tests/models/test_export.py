@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from exgrad_jax.models.building import make_network
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.models.network import make_network
 
 
 def norm(name):

@@ -9,7 +9,7 @@ from flax import linen as nn
 from flax import nnx
 
 from exgrad_jax.backend.programs import PRODUCTS, equations
-from exgrad_jax.models.network import make_network, model_name
+from exgrad_jax.models.building import make_network, model_name
 from tests import toys
 from tests.method.test_faults import Net, Plain, Sowing, relu_with_custom_vjp
 

@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from tests import toys
 
 SHAPE, DEVIATION = (2, 2, 1), 0.25

@@ -6,8 +6,8 @@ import torch
 from exgrad_jax import Config, autoattack, load_model, train
 from exgrad_jax.commands import export
 from exgrad_jax.evaluation.images import open_dataset
+from exgrad_jax.models.building import make_network
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.models.network import make_network
 from experiments.benchmarking import peer_attacks
 
 

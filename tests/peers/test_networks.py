@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from exgrad_jax import Config
 from exgrad_jax.backend import with_fast_convolutions
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep
 from tests.peers.modules import Function, disturbed, gaps, has_batch_norm, wide_resnet

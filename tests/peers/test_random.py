@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.evaluation.outside import Outside
 from exgrad_jax.evaluation.trained import open_trained
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from exgrad_jax.models.pytorch import graph
 from exgrad_jax.models.pytorch.module import Translation
 from tests.peers.modules import Function

@@ -7,8 +7,8 @@ import safetensors.numpy
 import torch
 
 from exgrad_jax import PGD, Config
+from exgrad_jax.models.building import make_network
 from exgrad_jax.models.export import pytorch_files
-from exgrad_jax.models.network import make_network
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.step import TrainStep
 from experiments import speed

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from exgrad_jax import Config
-from exgrad_jax.models.network import make_network
+from exgrad_jax.models.building import make_network
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.cost import passes_per_step
 from exgrad_jax.training.step import TrainStep

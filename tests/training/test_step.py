@@ -12,7 +12,8 @@ from exgrad_jax import Config
 from exgrad_jax.attacks import apgd
 from exgrad_jax.attacks.threat import Threat
 from exgrad_jax.backend import chunks
-from exgrad_jax.models.network import Network, Weights, make_network
+from exgrad_jax.models.building import make_network
+from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.metrics import STEP_METRICS
 from exgrad_jax.training import schedules
 from exgrad_jax.training.adversary import Adversary, make_pgd
