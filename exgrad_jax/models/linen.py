@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import flax
 import jax
@@ -18,6 +18,10 @@ from exgrad_jax.models.network import Network, Weights, output_shapes, users_net
 from exgrad_jax.models.randomness import fixed_key
 
 _TRANSIENT_COLLECTIONS = ("intermediates", "cache", "perturbations")  # Linen's; each pass starts without them
+
+
+class _NewStream(Exception):
+    """A module asked for a random stream that it had not been given."""
 
 
 def built_in(module: ConvNet, key: jax.Array, example: jax.Array) -> Network:
@@ -53,23 +57,29 @@ def from_linen(module: nn.Module, variables: Callable[[], Any], example: jax.Arr
 
 
 def _streams(module: nn.Module, weights: Callable[[], Weights], example: jax.Array, training: bool) -> list[str]:
-    """The random streams that a module asks for in this mode. Linen names them only in its errors.
+    """The random streams that a module asks for in this mode.
 
     One key could stand in for them all, but nn.vmap and nn.scan would then repeat a draw that they are told to split.
     """
     streams = ["dropout"] if training else []  # a module may turn its dropout on only if it is given this one
+    make_rng = flax.core.Scope.make_rng
+
+    def watched(scope: flax.core.Scope, name: str = "params") -> Any:
+        if name not in streams:
+            raise _NewStream(name)
+        return make_rng(scope, name)
 
     def attempt() -> Any:
-        return _run_linen(module, weights(), example, training, dict.fromkeys(streams, fixed_key()))
+        known = weights()
+        # Linen has no list of a module's streams, and silently draws a missing one from "params" if it has that.
+        with mock.patch.object(flax.core.Scope, "make_rng", watched):
+            return _run_linen(module, known, example, training, dict.fromkeys(streams, fixed_key()))
 
     while True:
         try:
             output_shapes(attempt, training)
-        except ValueError as error:
-            missing = re.search(r'needs PRNG for "(.*?)"', str(error))
-            if not missing or missing[1] in streams:
-                raise
-            streams.append(missing[1])
+        except _NewStream as new:
+            streams.append(new.args[0])
         else:
             return streams
 

@@ -200,13 +200,15 @@ def test_a_model_may_be_annotated_with_types_that_only_a_type_checker_imports():
 
 
 @pytest.mark.parametrize("stream", ["dropout", "noise"])
-def test_linen_gets_a_new_mask_at_each_turn_of_a_scan_with_shared_weights(stream):
+@pytest.mark.parametrize("draws_from_params", [False, True])
+def test_linen_gets_a_new_mask_at_each_turn_of_a_scan_with_shared_weights(stream, draws_from_params):
     class Turn(nn.Module):
         @nn.compact
         def __call__(self, x, train):
             return x, nn.Dropout(0.5, deterministic=not train, rng_collection=stream)(nn.Dense(5)(x))
 
     def call(self, x, train):
+        x = x + jax.random.normal(self.make_rng("params"), x.shape) if train and draws_from_params else x
         rules = {"variable_broadcast": "params", "split_rngs": {"params": False, stream: True}}
         return nn.scan(Turn, **rules, in_axes=nn.broadcast, length=4)()(x.reshape(len(x), -1), train)[1].sum(0)
 
