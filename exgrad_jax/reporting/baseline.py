@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -33,12 +33,13 @@ def difference_tables(blocks: list[Block], name: str) -> Iterator[Table]:
     runs = (run for block in blocks for group in block.groups for run in group.runs)
     if any(run.last_evaluations not in ({}, run.evaluations) for run in runs):
         ended, paths = [own for own in map(_at_the_end, blocks) if own.groups], {g.runs[0].path for _, g in named}
+        unevaluated = [group for _, group in named if not all(run.last_evaluations for run in group.runs)]
         named = [(block, group) for block in ended for group in block.groups if group.runs[0].path in paths]
         title = f"{table.title}, at the last checkpoint"
-        yield dataclasses.replace(_table(ended, named), name="differences-last", title=title)
+        yield dataclasses.replace(_table(ended, named, unevaluated), name="differences-last", title=title)
 
 
-def _table(blocks: list[Block], named: list[tuple[Block, Group]]) -> Table:
+def _table(blocks: list[Block], named: list[tuple[Block, Group]], unevaluated: Sequence[Group] = ()) -> Table:
     """A block that has no baseline borrows it from one with the same test images and threat."""
     found, notes = [], []
     for block in blocks:
@@ -47,6 +48,8 @@ def _table(blocks: list[Block], named: list[tuple[Block, Group]]) -> Table:
         if len(candidates) != 1:
             several = "several other blocks have the baseline's name. Give one of its run folders as --baseline."
             cause = several if candidates else "the baseline has other test images or another threat."
+            if not candidates and any(_can_pair(group, other) for group in block.groups for other in unevaluated):
+                cause = "the baseline's last checkpoint has not been evaluated for every seed."
             notes.append(f"{block.title} has no differences: {cause}")
             continue
         ((home, baseline),) = candidates

@@ -103,3 +103,13 @@ def test_last_checkpoints_are_compared_with_the_same_baselines_last_checkpoint(t
     assert [cells[4].split()[0] for cells in differences(tmp_path, "AWP")] == ["+5.00", "+20.00", "+10.00"]
     with pytest.raises(ValueError, match="not enough values"):  # there is no such table
         layout(tmp_path, table="differences-last", baseline="Early")
+
+
+def test_a_baseline_without_its_last_evaluation_is_named_as_the_cause(tmp_path):
+    for epsilon, names in ((0.1, ("AWP", "Ours")), (0.2, ("Ours",))):
+        for name in ("AWP", "Ours"):
+            run = write_scored(tmp_path / f"{name}{epsilon}", first(50), name=name, epsilon=epsilon)
+            if name in names:
+                write_last(run, first(30))
+    said = " ".join(layout(tmp_path, table="differences-last", baseline="AWP").notes)
+    assert "last checkpoint has not been evaluated" in said and "other test images" not in said
