@@ -139,8 +139,9 @@ def memory_advice(advice: str) -> Iterator[None]:
 
 
 def rough_seconds(flops: float) -> float:
-    """The time that this much work takes on one device, if it goes at two thirds of the speed of a matrix product."""
-    return flops / (_usual_rate() * 2 / 3)
+    """The time that this much work takes on one accelerator or on a CPU, judged by the speed of a matrix product."""
+    # A CPU's convolutions do less arithmetic than the direct ones that work is counted in.
+    return flops / (_usual_rate() * (4 / 3 if jax.default_backend() == "cpu" else 2 / 3))
 
 
 def product_rate(dtype: Any = np.float32) -> float:

@@ -89,7 +89,7 @@ def test_a_cpu_is_told_how_long_the_preset_takes_and_of_an_idle_gpu(tmp_path, mo
     tool.write_text("#!/bin/sh\necho NVIDIA H100\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(devices, "_usual_rate", lambda: 1.5e11)
+    monkeypatch.setattr(devices, "_usual_rate", lambda: 0.75e11)
     images, labels = np.zeros((3000, 32, 32, 3), np.uint8), np.arange(3000) % 10
     arrays = {"x_train": images, "y_train": labels, "x_test": images[:10], "y_test": labels[:10]}
     introduce(prepare(dataclasses.replace(cifar10.PRESET, out=tmp_path / "run"), data=arrays), Console())
