@@ -114,9 +114,10 @@ def run_key(config: Config) -> str:
 
 def _config(preset: Config, file: Settings, given: Settings) -> Config:
     if "recipe" in given:  # a recipe among the flags overrides the file too
-        settings = defaults.with_recipe(file) | defaults.with_recipe(given)
+        beneath = defaults.with_recipe(file, vars(preset))
+        settings = beneath | defaults.with_recipe(given, vars(preset) | beneath)
     else:
-        settings = defaults.with_recipe({**file, **given})
+        settings = defaults.with_recipe({**file, **given}, vars(preset))
     config = preset.updated(**settings)
     return config.without_ignored(methods.load(config.method))
 

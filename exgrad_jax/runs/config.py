@@ -55,7 +55,7 @@ class Config(metaclass=_FromGiven):
     method: str = "exgrad"
     """exgrad, awp, pgd-at, trades, trades-awp, trades-exgrad, mart, or module:name for a Method of your own."""
     recipe: dataclasses.InitVar[Literal["paper", "fast", "finetune"]] = "paper"
-    """Defaults for the other flags. fast is a cheap AWP; finetune suits pretrained weights. --radius means ExGrad."""
+    """Defaults for the other flags. fast gives most for little work, and finetune suits pretrained weights."""
     out: str | Path | None = None
     """The run folder. By default one under runs/, named for the settings."""
     name: str | None = None

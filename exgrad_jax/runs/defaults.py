@@ -1,5 +1,6 @@
 """The defaults that depend on other settings: those of a recipe, a method and an optimizer."""
 
+import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,12 @@ Settings = Mapping[str, Any]
 
 BETAS = ("beta_clean", "beta_adv", "beta_awp")
 DEFAULT_MODEL = "small-cnn"
+STEPPED = "pgd", "apgd"  # the attacks that take --attack-steps
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "fast": {"method": "awp", "attack_steps": 2, "ema": 0.995}
+    "fast": {"method": "pgd-at", "attack": "n-fgsm", "epsilon_warmup": (0.0, 0.5)}
     | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
-    | {"radius": 0.8, "response": "adjoint"},  # used only if the user chooses ExGrad instead of AWP
+    | {"attack_steps": 2, "radius": 0.8, "response": "adjoint"},  # for a user who chooses PGD, APGD or ExGrad
     "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.1, 0.4), "ema": 0.995}
     | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1}
     | {"radius": 0.8, "response": "adjoint"},
@@ -35,12 +37,13 @@ CONDITIONAL = {
     "momentum": "--optimizer=sgd",
     "weight_decay": "a built-in optimizer. Put the decay inside your own",
 }
+_N_FGSM_EPSILON = 0.032  # 8/255, however it is rounded
 _EXGRAD = {"radius": 1.0, "response": "auto", "kappa": 0.1, "gamma": 0.01}
 _IMPLY_EXGRAD = {*BETAS, "match_norm", "radius", "response", "kappa"}
 
 
-def with_recipe(given: Settings) -> dict[str, Any]:
-    """The given settings on top of those of their `recipe`."""
+def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, Any]:
+    """The given settings on top of those of their `recipe`. Both override `beneath`, a preset or a file."""
     given = dict(given)
     if (name := given.pop("recipe", "paper")) not in RECIPES:
         raise ValueError(f"--recipe={name} must be one of {', '.join(RECIPES)}.")
@@ -50,9 +53,20 @@ def with_recipe(given: Settings) -> dict[str, Any]:
         recipe.pop("method", None)
     if given.get("optimizer", "sgd") != "sgd":  # the recipe's rate is SGD's
         recipe.pop("learning_rate", None)
-    if given.get("attack") == "n-fgsm":
-        recipe.pop("attack_steps", None)
+    if recipe.get("attack") == "n-fgsm" and (
+        "attack_steps" in given or not _suits_n_fgsm({**(beneath or {}), **given})
+    ):
+        recipe["attack"] = "pgd"
+    if recipe and (recipe | given)["attack"] not in STEPPED:
+        recipe["attack_steps"] = 1
     return recipe | given
+
+
+def _suits_n_fgsm(settings: Settings) -> bool:
+    """N-FGSM moves a pixel by up to three times epsilon, which wipes out the image if epsilon is large."""
+    epsilon = settings.get("epsilon")
+    is_large = isinstance(epsilon, numbers.Real) and float(epsilon) > _N_FGSM_EPSILON
+    return settings.get("norm", "linf") == "linf" and not is_large
 
 
 def usual(settings: Settings) -> dict[str, Any]:

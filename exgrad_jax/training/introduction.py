@@ -12,6 +12,7 @@ from exgrad_jax.backend.shares import nvidia_gpus
 from exgrad_jax.console import Console, command, duration, threat_text
 from exgrad_jax.evaluation.images import as_floats, leak_warning
 from exgrad_jax.imports import is_built_in
+from exgrad_jax.runs import defaults
 from exgrad_jax.runs.config import Config, flag
 from exgrad_jax.runs.record import FROM_PYTHON
 from exgrad_jax.training import cost, freezing, hooks
@@ -52,10 +53,8 @@ def _about_hooks(setup: Setup) -> list[str]:
     given, components, warnings = setup.given or setup.config, setup.components, []
     if components.attack:
         warnings += hooks.attack_doubts(components, components.attack, setup.dataset.image_shape)
-        if given.attack_steps != Config.attack_steps:
-            warnings.append(f"--attack-steps={given.attack_steps} is ignored: your attack takes its own steps.")
-    if given.attack == "n-fgsm" and given.attack_steps not in (1, Config.attack_steps):
-        warnings.append(f"--attack-steps={given.attack_steps} is ignored: N-FGSM takes one step.")
+    if given.attack_steps not in (1, Config.attack_steps) and setup.config.attack not in defaults.STEPPED:
+        warnings.append(f"--attack-steps={given.attack_steps} is ignored: only PGD and APGD take it.")
     if not is_built_in(given.optimizer):
         params = freezing.trainable(jax.eval_shape(setup.network.init).params, given.freeze)
         if hooks.ignores_schedule(components, params):

@@ -138,7 +138,9 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     train_command.main(["--attack-steps=10", "--recipe", "fast"], preset=Config(epochs=200))
     axes, _ = grid.read_axes(["--attack-steps=10", "--recipe", "paper", "fast"])
     paper, fast = grid.combinations(Config(epochs=200), axes)
-    wanted = Config(method="awp", ema=0.995, learning_rate=0.2, schedule="cosine", warmup=0.03, epochs=200)
+    wanted = Config(
+        method="pgd-at", learning_rate=0.2, schedule="cosine", warmup=0.03, epsilon_warmup=(0, 0.5), epochs=200
+    )
     assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200) == wanted
     assert paper == Config(epochs=200) != wanted
 
@@ -158,7 +160,36 @@ def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, s
     train_command.main(["--recipe=fast", word])
     given += grid.combinations(Config(), grid.read_axes(["--recipe=fast", word])[0])
     assert given == [Config(recipe="fast", **setting)] * 2
-    assert (given[0].method, given[0].attack_steps, Config(recipe="fast").method) == ("exgrad", 2, "awp")
+    assert (given[0].method, given[0].attack, Config(recipe="fast").method) == ("exgrad", "n-fgsm", "pgd-at")
+
+
+@pytest.mark.parametrize(
+    ("words", "attack", "steps"),
+    [([], "n-fgsm", 1), (["--attack-steps=3"], "pgd", 3), (["--attack=pgd"], "pgd", 2), (["--attack=apgd"], "apgd", 2)],
+)
+def test_the_fast_recipes_attack_follows_the_users_flags_and_not_the_presets(words, attack, steps):
+    (config,) = grid.combinations(Config(attack_steps=7), grid.read_axes(["--recipe=fast", *words])[0])
+    assert (config.attack, config.attack_steps) == (attack, steps)
+
+
+@pytest.mark.parametrize(
+    ("threat", "attack"),
+    [
+        ({"epsilon": 4 / 255}, "n-fgsm"),
+        ({"epsilon": 0.0314}, "n-fgsm"),
+        ({"epsilon": 0.3}, "pgd"),
+        ({"norm": "l2"}, "pgd"),
+    ],
+)
+def test_the_fast_recipe_takes_one_step_only_against_a_small_linf_threat_wherever_that_is_set(threat, attack):
+    axes, _ = grid.read_axes(["--recipe=fast"])
+    configs = [
+        Config(recipe="fast", **threat),
+        *grid.combinations(Config(**threat), axes),
+        *grid.combinations(Config(), axes, threat),
+        *grid.combinations(Config(**threat), {}, {"recipe": "fast"}),
+    ]
+    assert [(config.attack, config.attack_steps) for config in configs] == [(attack, 2 if attack == "pgd" else 1)] * 4
 
 
 def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tmp_path, capsys):
@@ -167,7 +198,9 @@ def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tm
     for settings, warned in (({"recipe": "fast"}, False), ({"attack_steps": 3}, True)):
         setup = prepare(Config(attack="n-fgsm", out=tmp_path, **settings))
         introduce(setup, Console())
-        assert setup.config.attack_steps == 1 and ("N-FGSM takes one step" in "".join(capsys.readouterr())) == warned
+        assert (
+            setup.config.attack_steps == 1 and ("only PGD and APGD take it" in "".join(capsys.readouterr())) == warned
+        )
 
 
 def test_a_recipe_that_could_change_nothing_is_refused():
