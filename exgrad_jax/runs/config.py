@@ -106,9 +106,9 @@ class Config(metaclass=_FromGiven):
     batch_size: int = 128
     """Images in a step, over all devices."""
     optimizer: str = "sgd"
-    """sgd, adamw, scaled-adamw, or module:function for your own."""
+    """sgd, adamw, scaled-adamw, muon, or module:function for your own."""
     learning_rate: float | None = None
-    """The highest learning rate. By default 0.001 for either adamw, and otherwise 0.1."""
+    """The highest learning rate. By default 0.001 for either adamw, 0.02 for muon, and otherwise 0.1."""
     schedule: Literal["drops", "cosine"] = "drops"
     """How the learning rate falls: at --drops, or along half a cosine to zero."""
     warmup: float = 0.0
@@ -118,9 +118,9 @@ class Config(metaclass=_FromGiven):
     drop_factor: float = 0.1
     """What each drop multiplies the learning rate by."""
     momentum: float | None = None
-    """SGD's momentum. By default 0.9."""
+    """The momentum of sgd and muon. By default 0.9."""
     weight_decay: float | None = None
-    """By default 0.0005 for sgd, and 0.05 for either adamw."""
+    """By default 0.0005 for sgd, 0.05 for either adamw, and 0.1 for muon."""
     ema: float = 0.0
     """Validates and tests a moving average of the weights with this decay, such as 0.995."""
     label_smoothing: float = 0.0

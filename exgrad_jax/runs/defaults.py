@@ -15,7 +15,7 @@ STEPPED = "pgd", "apgd"  # the attacks that take --attack-steps
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {"method": "pgd-at", "attack": "n-fgsm", "epsilon_warmup": (0.0, 0.5)}
-    | {"learning_rate": 0.2, "schedule": "cosine", "warmup": 0.03}
+    | {"optimizer": "muon", "schedule": "cosine", "warmup": 0.03}
     | {"attack_steps": 2, "radius": 0.8, "response": "adjoint"},  # for a user who chooses PGD, APGD or ExGrad
     "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.1, 0.4), "ema": 0.995}
     | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1}
@@ -25,6 +25,7 @@ OPTIMIZERS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4, "momentum": 0.9},
     "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
     "scaled-adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
+    "muon": {"learning_rate": 0.02, "weight_decay": 0.1, "momentum": 0.9},
 }
 # The settings that only some runs use, each with what it needs.
 CONDITIONAL = {
@@ -34,7 +35,7 @@ CONDITIONAL = {
     "gamma": "a method that perturbs the weights, such as awp or exgrad",
     "trades_lambda": "a method with a KL term, such as trades or mart",
     "step_size": "--attack=pgd or n-fgsm",
-    "momentum": "--optimizer=sgd",
+    "momentum": "--optimizer=sgd or muon",
     "weight_decay": "a built-in optimizer. Put the decay inside your own",
 }
 _N_FGSM_EPSILON = 0.032  # 8/255, however it is rounded
@@ -51,18 +52,16 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
     # If the user sets an ExGrad-only option such as `radius`, the recipe does not change the method.
     if _IMPLY_EXGRAD & given.keys():
         recipe.pop("method", None)
-    if given.get("optimizer", "sgd") != "sgd":  # the recipe's rate is SGD's
-        recipe.pop("learning_rate", None)
-    if recipe.get("attack") == "n-fgsm" and (
-        "attack_steps" in given or not _suits_n_fgsm({**(beneath or {}), **given})
-    ):
+    if "optimizer" in recipe and "optimizer" not in given:  # the values beneath were meant for another optimizer
+        recipe |= dict.fromkeys(OPTIMIZERS["sgd"])
+    if recipe.get("attack") == "n-fgsm" and ("attack_steps" in given or not suits_n_fgsm({**(beneath or {}), **given})):
         recipe["attack"] = "pgd"
     if recipe and (recipe | given)["attack"] not in STEPPED:
         recipe["attack_steps"] = 1
     return recipe | given
 
 
-def _suits_n_fgsm(settings: Settings) -> bool:
+def suits_n_fgsm(settings: Settings) -> bool:
     """N-FGSM moves a pixel by up to three times epsilon, which wipes out the image if epsilon is large."""
     epsilon = settings.get("epsilon")
     is_large = isinstance(epsilon, numbers.Real) and float(epsilon) > _N_FGSM_EPSILON

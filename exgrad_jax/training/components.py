@@ -13,9 +13,9 @@ from exgrad_jax.method.definition import Method
 from exgrad_jax.method.transform import Attack
 from exgrad_jax.runs import defaults
 from exgrad_jax.runs.config import Config
+from exgrad_jax.training import optimizers
 
 MakeOptimizer = Callable[[optax.Schedule], optax.GradientTransformation]
-_USUAL_WEIGHT = 0.025  # a root mean square
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,36 +38,9 @@ def assemble(config: Config, method: Any = None, optimizer: Any = None, attack: 
     method = dataclasses.replace(method, loss=loss, coefficients=defaults.coefficients(vars(config), method))
 
     if optimizer is None and is_built_in(config.optimizer):
-        optimizer = functools.partial(_OPTIMIZERS[config.optimizer], config)
+        optimizer = functools.partial(optimizers.BUILT_IN[config.optimizer], config)
     elif optimizer is None:
         optimizer = import_object("--optimizer", config.optimizer)
     if attack is None and not is_built_in(config.attack):
         attack = import_object("--attack", config.attack)
     return Components(config, method, optimizer, attack)
-
-
-def _sgd(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """As `torch.optim.SGD`, where the decay goes through the momentum."""
-    return optax.chain(optax.add_decayed_weights(config.weight_decay), optax.sgd(schedule, config.momentum))
-
-
-def _adamw(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
-    return optax.adamw(schedule, weight_decay=config.weight_decay)
-
-
-def _scaled_adamw(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """AdamW whose step grows with a tensor's weights, once they are larger than is usual.
-
-    Adam's step does not depend on their size, so it hardly moves large ones. Those of timm's resnet18.a1_in1k are ten
-    times the usual.
-    """
-    return optax.chain(
-        optax.scale_by_adam(),
-        optax.scale_by_param_block_rms(_USUAL_WEIGHT),
-        optax.scale(1 / _USUAL_WEIGHT),
-        optax.add_decayed_weights(config.weight_decay),
-        optax.scale_by_learning_rate(schedule),
-    )
-
-
-_OPTIMIZERS = {"sgd": _sgd, "adamw": _adamw, "scaled-adamw": _scaled_adamw}

@@ -55,6 +55,11 @@ def _about_hooks(setup: Setup) -> list[str]:
         warnings += hooks.attack_doubts(components, components.attack, setup.dataset.image_shape)
     if given.attack_steps not in (1, Config.attack_steps) and setup.config.attack not in defaults.STEPPED:
         warnings.append(f"--attack-steps={given.attack_steps} is ignored: only PGD and APGD take it.")
+    if setup.config.attack == "n-fgsm" and not defaults.suits_n_fgsm(vars(setup.config)):
+        warnings.append(
+            "N-FGSM is known to work only with Linf up to 8/255. With a large epsilon its noise wipes out the image. "
+            "--attack=pgd --attack-steps=2 is safer."
+        )
     if not is_built_in(given.optimizer):
         params = freezing.trainable(jax.eval_shape(setup.network.init).params, given.freeze)
         if hooks.ignores_schedule(components, params):

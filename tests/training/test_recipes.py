@@ -14,6 +14,7 @@ from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands import train as train_command
 from exgrad_jax.console import Console
 from exgrad_jax.models.network import Weights
+from exgrad_jax.training.components import assemble
 from exgrad_jax.training.feed import feed
 from exgrad_jax.training.introduction import introduce
 from exgrad_jax.training.setup import prepare
@@ -139,7 +140,7 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     axes, _ = grid.read_axes(["--attack-steps=10", "--recipe", "paper", "fast"])
     paper, fast = grid.combinations(Config(epochs=200), axes)
     wanted = Config(
-        method="pgd-at", learning_rate=0.2, schedule="cosine", warmup=0.03, epsilon_warmup=(0, 0.5), epochs=200
+        method="pgd-at", optimizer="muon", schedule="cosine", warmup=0.03, epsilon_warmup=(0, 0.5), epochs=200
     )
     assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200) == wanted
     assert paper == Config(epochs=200) != wanted
@@ -201,6 +202,28 @@ def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tm
         assert (
             setup.config.attack_steps == 1 and ("only PGD and APGD take it" in "".join(capsys.readouterr())) == warned
         )
+
+
+@pytest.mark.parametrize(("epsilon", "warned"), [(8 / 255, False), (0.3, True)])
+def test_n_fgsm_warns_of_a_threat_that_came_after_the_recipe(tmp_path, capsys, epsilon, warned):
+    introduce(prepare(dataclasses.replace(Config(recipe="fast", out=tmp_path), epsilon=epsilon)), Console())
+    assert ("N-FGSM is known" in "".join(capsys.readouterr())) == warned
+
+
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [
+        (["--recipe=fast"], ("muon", 0.02, 0.1, 0.9)),
+        (["--recipe=finetune"], ("scaled-adamw", 1e-3, 0.05, None)),
+        (["--recipe=fast", "--learning-rate=0.005"], ("muon", 0.005, 0.1, 0.9)),
+        (["--recipe=fast", "--optimizer=sgd"], ("sgd", 0.3, 1e-3, 0.8)),
+    ],
+)
+def test_a_recipes_optimizer_does_not_inherit_the_settings_of_a_files_sgd(words, wanted):
+    file = {"learning_rate": 0.3, "weight_decay": 1e-3, "momentum": 0.8}
+    (config,) = grid.combinations(Config(), grid.read_axes(words)[0], file)
+    config = assemble(config).config
+    assert (config.optimizer, config.learning_rate, config.weight_decay, config.momentum) == wanted
 
 
 def test_a_recipe_that_could_change_nothing_is_refused():

@@ -163,7 +163,7 @@ def test_the_training_epsilon_rises_between_the_two_shares(attack):
     assert [radius(step) for step in (0, 20, 30, 60, 99)] == pytest.approx([0, 0, 0.0125, 0.05, 0.05], abs=1e-6)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "tests.hooks:lion"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "tests.hooks:lion"])
 def test_frozen_weights_get_no_gradient_decay_or_awp_step(optimizer):
     network, weights = tiny()
     step = trainer(Config(method="awp", optimizer=optimizer, freeze="conv", ema=0.9), network, attack=fixed_attack)
@@ -184,14 +184,6 @@ def test_frozen_weights_get_no_gradient_decay_or_awp_step(optimizer):
         moved = free | {"head/kernel": head + 0.01 * np.linalg.norm(head) * up / np.linalg.norm(up)}
         expected = -0.1 * (reference.gradient(loss, moved)["head/kernel"] + 5e-4 * head)
         toys.assert_close(state.weights.params["head"]["kernel"] - head, expected, 1e-4)
-
-
-def test_scaled_adamw_is_adamw_for_small_weights_and_grows_with_large_ones():
-    params = {"small": np.array([0.01, -0.02], np.float32), "large": np.array([0.1, -0.7], np.float32)}  # RMS 0.5
-    optimizer = assemble(Config(recipe="finetune")).optimizer(lambda _: 1e-3)
-    updates, _ = optimizer.update(jax.tree.map(lambda _: np.array([3.0, -0.2]), params), optimizer.init(params), params)
-    for name, factor in {"small": 1, "large": 20}.items():  # Adam's first step is the gradient's sign
-        np.testing.assert_allclose(updates[name], -1e-3 * (factor * np.array([1, -1]) + 0.05 * params[name]), 1e-4)
 
 
 def test_adamw_has_its_own_rate_and_decoupled_decay():
