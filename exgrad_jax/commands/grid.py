@@ -132,6 +132,8 @@ def _settings_of_run(path: Path, flags: set[str]) -> dict[str, Any]:
     # Defaults stay unset, so that they follow a flag such as --optimizer or --norm.
     usual = defaults.usual(vars(config)) | {"epsilon": default_epsilon(config.norm)}
     unset = {name: None for name, value in usual.items() if getattr(config, name) == value and name != "model"}
+    if config.attack not in defaults.STEPPED:  # N-FGSM's single step is no choice for another --attack
+        unset["attack_steps"] = None
     return vars(config) | unset | dict.fromkeys(("out", "name", "distributed"))
 
 

@@ -31,7 +31,7 @@ OPTIMIZERS = {
 CONDITIONAL = {
     **dict.fromkeys((*BETAS, "match_norm"), "a method without fixed coefficients, such as exgrad"),
     **dict.fromkeys(("radius", "response"), "a coefficient to solve for, as in --method=exgrad"),
-    "kappa": "ExGrad's probes, and the adjoint and bfloat16 have none",
+    "kappa": "ExGrad's probes, as with --response=probe. The adjoint and bfloat16 have none",
     "gamma": "a method that perturbs the weights, such as awp or exgrad",
     "trades_lambda": "a method with a KL term, such as trades or mart",
     "step_size": "--attack=pgd or n-fgsm",
@@ -52,8 +52,8 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
     # If the user sets an ExGrad-only option such as `radius`, the recipe does not change the method.
     if _IMPLY_EXGRAD & given.keys():
         recipe.pop("method", None)
-    if "optimizer" in recipe and "optimizer" not in given:  # the values beneath were meant for another optimizer
-        recipe |= dict.fromkeys(OPTIMIZERS["sgd"])
+    if "optimizer" in recipe and (recipe | given)["optimizer"] != (beneath or {}).get("optimizer"):
+        recipe |= dict.fromkeys(OPTIMIZERS["sgd"])  # the values beneath were meant for another optimizer
     if recipe.get("attack") == "n-fgsm" and ("attack_steps" in given or not suits_n_fgsm({**(beneath or {}), **given})):
         recipe["attack"] = "pgd"
     if recipe and (recipe | given)["attack"] not in STEPPED:

@@ -32,6 +32,11 @@ def test_a_runs_config_repeats_its_settings_in_a_new_folder(read, tmp_path):
     assert read(f"--config={run.path / 'config.json'}", "--seed=1") == expected
 
 
+def test_another_attack_does_not_inherit_the_single_step_of_n_fgsm(read, tmp_path):
+    write_run(tmp_path, attack="n-fgsm", attack_steps=1)
+    assert read(f"--config={tmp_path}", "--attack=pgd").attack_steps == 10
+
+
 def test_a_runs_config_imports_no_code_by_itself(read, tmp_path):
     write_run(tmp_path, method="tests.hooks:MART")
     with pytest.raises(SystemExit, match="never imports code by itself. Give --method too"):

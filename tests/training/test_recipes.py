@@ -132,6 +132,15 @@ def test_everything_resumes_exactly_and_matches_on_several_devices(data, extra, 
         train(runs.config(data, whole.path, **settings | {"extra_data": other}))
 
 
+def test_muon_resumes_exactly_and_matches_on_several_devices(data, tmp_path, monkeypatch):
+    settings = {"recipe": "fast", "model": "tests.toys:Dropping", "epochs": 2}  # its hidden layer is 36 x 16
+    whole = train(runs.config(data, tmp_path / "whole", **settings))
+    stop_after(monkeypatch, runs.config(data, tmp_path / "broken", **settings), 3)
+    runs.assert_identical(train(runs.config(data, tmp_path / "broken", **settings)), whole)
+    processes.finish(processes.start("-m", "exgrad_jax", *runs.flags(data, tmp_path / "split", **settings), devices=4))
+    assert_matches(tmp_path / "split", whole)
+
+
 def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     given = []
     monkeypatch.setattr("exgrad_jax.training.train.train", given.append)
@@ -214,6 +223,7 @@ def test_n_fgsm_warns_of_a_threat_that_came_after_the_recipe(tmp_path, capsys, e
     ("words", "wanted"),
     [
         (["--recipe=fast"], ("muon", 0.02, 0.1, 0.9)),
+        (["--recipe=fast", "--optimizer=muon"], ("muon", 0.02, 0.1, 0.9)),
         (["--recipe=finetune"], ("scaled-adamw", 1e-3, 0.05, None)),
         (["--recipe=fast", "--learning-rate=0.005"], ("muon", 0.005, 0.1, 0.9)),
         (["--recipe=fast", "--optimizer=sgd"], ("sgd", 0.3, 1e-3, 0.8)),
@@ -224,6 +234,11 @@ def test_a_recipes_optimizer_does_not_inherit_the_settings_of_a_files_sgd(words,
     (config,) = grid.combinations(Config(), grid.read_axes(words)[0], file)
     config = assemble(config).config
     assert (config.optimizer, config.learning_rate, config.weight_decay, config.momentum) == wanted
+
+
+def test_a_recipe_keeps_a_files_rate_for_the_same_optimizer():
+    file = {"optimizer": "muon", "learning_rate": 0.005}
+    assert grid.combinations(Config(), grid.read_axes(["--recipe=fast"])[0], file)[0].learning_rate == 0.005
 
 
 def test_a_recipe_that_could_change_nothing_is_refused():
