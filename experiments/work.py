@@ -91,7 +91,9 @@ def main(arguments: list[str] | None = None) -> None:
         for group in block.groups:
             config = group.record.config
             # The report's label names only what differs within a block, and the plot mixes blocks.
-            parts = [*group.label.split(", "), f"epochs={config.epochs}", f"attack={config.attack}", str(config.model)]
+            parts = [*group.label.split(", "), f"epochs={config.epochs}", f"attack={config.attack}"]
+            parts += [f"optimizer={config.optimizer}"] if config.optimizer != "sgd" else []
+            parts.append(str(config.model))
             label = config.name or ", ".join(dict.fromkeys(parts))
             points.append(measure(Group(label, group.runs)))
     points.sort(key=lambda point: point.pflop)
