@@ -8,7 +8,7 @@ import optax
 from optax.contrib import MuonDimensionNumbers
 
 _USUAL_WEIGHT = 0.025  # a root mean square
-_THINNEST_MATRIX = 16
+_THINNEST_MATRIX = 16  # a shorter side leaves Muon few directions to even out
 
 
 def sgd(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
