@@ -60,9 +60,12 @@ def rate(images_a_second: float) -> str:
 
 
 def threat_text(norm: str, epsilon: Any) -> str:
-    levels = epsilon * 255
-    radius = f"{round(levels)}/255" if epsilon and abs(levels - round(levels)) < 1e-9 else f"{epsilon:g}"
-    return f"{norm.capitalize()} {radius}"
+    return f"{norm.capitalize()} {distance_text(epsilon)}"
+
+
+def distance_text(distance: Any) -> str:
+    levels = distance * 255
+    return f"{round(levels)}/255" if distance and abs(levels - round(levels)) < 1e-9 else f"{distance:g}"
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ from exgrad_jax.attacks.checks import model_doubts
 from exgrad_jax.backend import cores
 from exgrad_jax.backend.devices import rough_seconds
 from exgrad_jax.backend.shares import nvidia_gpus
-from exgrad_jax.console import Console, command, duration, threat_text
+from exgrad_jax.console import Console, command, distance_text, duration, threat_text
 from exgrad_jax.evaluation.images import as_floats, leak_warning
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.runs import defaults
@@ -40,13 +40,21 @@ def introduce(setup: Setup, console: Console) -> None:
         rows = extra_places(config, record.images_per_step).sum()
         say(f"extra   {len(setup.extra):,} images, for {rows:,} of each batch")
     radius = f", R = {config.radius:g}" if config.radius else ""
-    say(f"method  {record.method_name}{radius}, {config.attack} attack at {threat_text(config.norm, config.epsilon)}")
+    say(f"method  {record.method_name}{radius}")
+    say(f"attack  {_attack_text(config)}")
     say(f"update  {config.optimizer}, learning rate {config.learning_rate:g}")
     say(f"steps   {config.epochs} x {record.steps_per_epoch:,}, of {record.images_per_step:,} images each")
     say(f"folder  {setup.run.path}")
     about_data = [*dataset.warnings, *(setup.extra.warnings if setup.extra else ()), *_about_leaks(setup)]
     for warning in (*_about_hooks(setup), *about_data, *_about_model(setup), *_about_speed(setup)):
         console.warn(warning)
+
+
+def _attack_text(config: Config) -> str:
+    text = f"{config.attack} at {threat_text(config.norm, config.epsilon)}"
+    if is_built_in(config.attack):
+        text += f", {config.attack_steps} step{'s' * (config.attack_steps != 1)}"
+    return text + (f" of {distance_text(config.step_size)}" if config.step_size else "")
 
 
 def _about_hooks(setup: Setup) -> list[str]:

@@ -213,6 +213,19 @@ def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tm
         )
 
 
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ({"step_size": 10 / 255}, "n-fgsm at Linf 8/255, 1 step of 10/255"),
+        ({"norm": "l2"}, "pgd at L2 0.5, 2 steps"),
+        ({"attack_steps": 3, "step_size": 0.01}, "pgd at Linf 8/255, 3 steps of 0.01"),
+    ],
+)
+def test_the_trainer_says_which_attack_the_recipe_chose(tmp_path, capsys, settings, line):
+    introduce(prepare(Config(recipe="fast", out=tmp_path, **settings)), Console())
+    assert f"attack  {line}" in capsys.readouterr().out.splitlines()
+
+
 @pytest.mark.parametrize(("epsilon", "warned"), [(8 / 255, False), (0.3, True)])
 def test_n_fgsm_warns_of_a_threat_that_came_after_the_recipe(tmp_path, capsys, epsilon, warned):
     introduce(prepare(dataclasses.replace(Config(recipe="fast", out=tmp_path), epsilon=epsilon)), Console())
