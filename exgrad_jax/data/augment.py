@@ -3,23 +3,27 @@
 import jax
 import jax.numpy as jnp
 
+from exgrad_jax.data import idbh
 from exgrad_jax.data.crops import DRAWS, random_box
 
-KINDS = ("resized-crop", "crop", "flip")
+KINDS = ("resized-crop", "crop", "flip", "idbh")
 
 
 def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Array:
     """Augments uint8 `[batch, H, W, C]` images. The kinds apply in the order of `KINDS`, however they are listed."""
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"--augment={unknown[0]} is unknown. Choose among {', '.join(KINDS)}.")
-    # All random numbers are drawn in one call, because each call adds to the step's compile time.
+    # These random numbers are drawn in one call, because each call adds to the step's compile time.
     draws = jax.random.uniform(key, (len(images), DRAWS + 3), jnp.float32)
     if "resized-crop" in kinds:
         images = jax.vmap(_resized_crop)(images, draws[:, 3:])
     if "crop" in kinds:
         images = jax.vmap(_crop)(images, draws[:, 1:3])
-    if "flip" in kinds:
+    if "flip" in kinds or "idbh" in kinds:
         images = jnp.where(draws[:, 0, None, None, None] < 0.5, images[:, :, ::-1], images)
+    if "idbh" in kinds:
+        own_key = jax.random.fold_in(key, 2)  # the step folds in 1 for CutMix
+        images = jax.vmap(idbh.idbh)(images, jax.random.uniform(own_key, (len(images), idbh.DRAWS), jnp.float32))
     return images
 
 

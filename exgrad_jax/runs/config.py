@@ -23,7 +23,7 @@ INCIDENTAL = (*PATHS, "out", "name", "workers", "checkpoint_minutes", "determini
 # The settings that may name the user's own code, as module:name.
 HOOKS = ("model", "method", "optimizer", "attack")
 OF_IMAGES = ("image_size", "resize", "interpolation", "bit_depth")  # how images are brought to the model
-AUGMENTATIONS = ("resized-crop", "crop", "flip")
+AUGMENTATIONS = ("resized-crop", "crop", "flip", "idbh")
 
 _BUILT_IN = {"method": methods.NAMES, "optimizer": tuple(defaults.OPTIMIZERS), "attack": ("pgd", "apgd", "n-fgsm")}
 _LEAST = {"train_size": 2, "batch_size": 2, "workers": 0, "seed": 0, "attack_steps": 0}
@@ -133,7 +133,7 @@ class Config(metaclass=_FromGiven):
     """Seeds the weights, the order, the augmentation and the attack; never the choice of images."""
 
     augment: str = "none"
-    """none, or some of crop, flip and resized-crop, with commas."""
+    """none, or some of crop, flip, resized-crop and idbh, with commas. idbh is the strongest, and includes flip."""
     cutmix: bool = False
     """Pastes a box from another image into each, and mixes their labels by area."""
     extra_data: str | None = None
