@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from exgrad_jax.data import idbh
-from exgrad_jax.data.crops import DRAWS, random_box
+from exgrad_jax.data.crops import AUGMENTATIONS, DRAWS, random_box
 
-KINDS = ("resized-crop", "crop", "flip", "idbh")
+# These are folded into the one key that a step has for augmenting, so that no two parts share their draws.
+_CUTMIX, _IDBH = 1, 2
 
 
 def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Array:
-    """Augments uint8 `[batch, H, W, C]` images. The kinds apply in the order of `KINDS`, however they are listed."""
-    if unknown := [kind for kind in kinds if kind not in KINDS]:
-        raise ValueError(f"--augment={unknown[0]} is unknown. Choose among {', '.join(KINDS)}.")
+    """Augments uint8 `[batch, H, W, C]` images. The kinds apply in one fixed order, however they are listed."""
+    if unknown := [kind for kind in kinds if kind not in AUGMENTATIONS]:
+        raise ValueError(f"--augment={unknown[0]} is unknown. Choose among {', '.join(AUGMENTATIONS)}.")
     # These random numbers are drawn in one call, because each call adds to the step's compile time.
     draws = jax.random.uniform(key, (len(images), DRAWS + 3), jnp.float32)
     if "resized-crop" in kinds:
@@ -22,14 +23,14 @@ def augment(key: jax.Array, images: jax.Array, kinds: tuple[str, ...]) -> jax.Ar
     if "flip" in kinds or "idbh" in kinds:
         images = jnp.where(draws[:, 0, None, None, None] < 0.5, images[:, :, ::-1], images)
     if "idbh" in kinds:
-        own_key = jax.random.fold_in(key, 2)  # the step folds in 1 for CutMix
-        images = jax.vmap(idbh.idbh)(images, jax.random.uniform(own_key, (len(images), idbh.DRAWS), jnp.float32))
+        draws = jax.random.uniform(jax.random.fold_in(key, _IDBH), (len(images), idbh.DRAWS), jnp.float32)
+        images = jax.vmap(idbh.idbh)(images, draws)
     return images
 
 
 def cutmix(key: jax.Array, images: jax.Array, labels: jax.Array, classes: int) -> tuple[jax.Array, jax.Array]:
     """Pastes into each image a box from the one before it (Yun et al., 2019). Labels become rows, mixed by area."""
-    draws = jax.random.uniform(key, (3, len(images), 1), jnp.float32)
+    draws = jax.random.uniform(jax.random.fold_in(key, _CUTMIX), (3, len(images), 1), jnp.float32)
     rows, columns = (
         jnp.abs((jnp.arange(side) + 0.5) / side - centre) < jnp.sqrt(draws[2]) / 2
         for side, centre in zip(images.shape[1:3], draws[:2], strict=True)

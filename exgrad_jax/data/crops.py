@@ -1,8 +1,9 @@
-"""Which part of an image the network sees."""
+"""Which part of an image the network sees. The settings read this module, so it does not load JAX."""
 
 import math
 from typing import Any, NamedTuple
 
+AUGMENTATIONS = ("resized-crop", "crop", "flip", "idbh")  # in the order in which they apply
 _TRIES = 10
 DRAWS = 2 * _TRIES + 2
 

@@ -1,6 +1,6 @@
 """IDBH (Li and Spratling, 2023), an augmentation against robust overfitting, in its weak form for natural images.
 
-Each function takes one image, as floats from 0 to 255, and its share of the uniform draws.
+Each of its three stages takes one image, as floats from 0 to 255, and its share of the uniform draws.
 """
 
 import itertools
@@ -10,24 +10,28 @@ import jax.numpy as jnp
 
 from exgrad_jax.data import crops
 
-DRAWS = 6 + 4 + 1 + crops.DRAWS
+STAGE_DRAWS = 6, 4, 1 + crops.DRAWS
+DRAWS = sum(STAGE_DRAWS)
 _LUMA = 0.299, 0.587, 0.114
 
 
 def idbh(image: jax.Array, draws: jax.Array) -> jax.Array:
     """All of it but the flip, on a uint8 image."""
-    shifted = crop_and_shift(image.astype(jnp.float32), draws[:6])
-    return erase(recolour_or_warp(shifted, draws[6:10]), draws[10:]).astype(jnp.uint8)
+    image = image.astype(jnp.float32)
+    for stage, count in zip((crop_and_shift, recolour_or_warp, erase), STAGE_DRAWS, strict=True):
+        image, draws = stage(image, draws[:count]), draws[count:]
+    return image.astype(jnp.uint8)
 
 
 def crop_and_shift(image: jax.Array, draws: jax.Array) -> jax.Array:
     """Cuts away up to ten rows and columns in all, for a side of 32, and pastes the rest anywhere on black."""
-    total = jnp.floor(11 * draws[0])
-    rows = jnp.floor((total + 1) * draws[1])
+    (amount, division), *placements = draws.reshape(3, 2)
+    total = jnp.floor(11 * amount)
+    rows = jnp.floor((total + 1) * division)
     for axis, lines in enumerate((rows, total - rows)):
         side = image.shape[axis]
         cut = jnp.rint(lines * side / 32)
-        source, target = jnp.floor((cut + 1) * draws[2 + 2 * axis : 4 + 2 * axis]).astype(jnp.int32)
+        source, target = jnp.floor((cut + 1) * placements[axis]).astype(jnp.int32)
         kept = jnp.expand_dims(_between(side, target, side - cut), (1 - axis, 2))
         image = kept * jnp.take(image, jnp.arange(side) + source - target, axis, mode="clip")
     return image
@@ -35,15 +39,16 @@ def crop_and_shift(image: jax.Array, draws: jax.Array) -> jax.Array:
 
 def recolour_or_warp(image: jax.Array, draws: jax.Array) -> jax.Array:
     """One of eight changes, equally likely, each as Pillow defines it."""
-    choice, strength = (8 * draws[0]).astype(jnp.int32), draws[1]
+    which, strength, direction, axis = draws
+    choice = (8 * which).astype(jnp.int32)
     grey = jnp.sum(image * jnp.array(_LUMA), -1) if image.shape[-1] == 3 else image.mean(-1)
 
     def away_from(plain: jax.Array | float, least: float) -> jax.Array:
         return plain + (least + (1.9 - least) * strength) * (image - plain)
 
-    sign = jnp.where(draws[2] < 0.5, -1, 1)
+    sign = jnp.where(direction < 0.5, -1, 1)
     slant, angle = sign * (0.05 + 0.1 * strength), sign * jnp.deg2rad(1 + 9 * strength)
-    shear = jnp.array([[1, slant * (draws[3] < 0.5)], [slant * (draws[3] >= 0.5), 1]])
+    shear = jnp.array([[1, slant * (axis < 0.5)], [slant * (axis >= 0.5), 1]])
     turn = jnp.array([[jnp.cos(angle), jnp.sin(angle)], [-jnp.sin(angle), jnp.cos(angle)]])
     changed = (
         away_from(grey[..., None], 0.1),  # saturation

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from exgrad_jax.attacks import norms
+from exgrad_jax.data.crops import AUGMENTATIONS
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method import methods
 from exgrad_jax.runs import defaults
@@ -23,7 +24,6 @@ INCIDENTAL = (*PATHS, "out", "name", "workers", "checkpoint_minutes", "determini
 # The settings that may name the user's own code, as module:name.
 HOOKS = ("model", "method", "optimizer", "attack")
 OF_IMAGES = ("image_size", "resize", "interpolation", "bit_depth")  # how images are brought to the model
-AUGMENTATIONS = ("resized-crop", "crop", "flip", "idbh")
 
 _BUILT_IN = {"method": methods.NAMES, "optimizer": tuple(defaults.OPTIMIZERS), "attack": ("pgd", "apgd", "n-fgsm")}
 _LEAST = {"train_size": 2, "batch_size": 2, "workers": 0, "seed": 0, "attack_steps": 0}

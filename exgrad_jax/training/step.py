@@ -54,7 +54,7 @@ class TrainStep:
         images = augment(augment_key, pixels, self.augmentations).astype(jnp.float32) / 255
         classes = jax.eval_shape(self.network.apply, weights, images)[0].shape[1]
         if config.cutmix:
-            images, labels = cutmix(jax.random.fold_in(augment_key, 1), images, labels, classes)
+            images, labels = cutmix(augment_key, images, labels, classes)
         images = backend.over_cores(images)
         adversarial, share = images, schedules.epsilon_share(config, self.total_steps, state.step)
         if self.components.method.coefficients[1:] != (0, 0) or config.match_norm:

@@ -63,11 +63,11 @@ def test_boxes_have_torchvisions_distribution(height, width):
 def test_a_sharded_batch_gives_the_same_images_without_communication():
     script = """
 import re, jax, numpy as np
-from exgrad_jax.data.augment import KINDS, augment, cutmix
+from exgrad_jax.data.augment import AUGMENTATIONS, augment, cutmix
 jax.config.update("jax_num_cpu_devices", 4)
 sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
 images = np.random.RandomState(0).randint(0, 256, (8, 16, 16, 3), np.uint8)
-step = jax.jit(lambda images: augment(jax.random.key(0), images, KINDS))
+step = jax.jit(lambda images: augment(jax.random.key(0), images, AUGMENTATIONS))
 sharded = jax.device_put(images, sharding)
 compiled = step.lower(sharded).compile()
 print(re.findall("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text()))
