@@ -32,11 +32,12 @@ def on_all_cores(update: Callable[..., Any]) -> Callable[..., Any]:
     return shared
 
 
-def over_cores(batch: jax.Array) -> jax.Array:
-    """Lets each core work on its own images. XLA then adds up across the cores whatever sums over the batch."""
+def over_cores(array: jax.Array, axis: int = 0) -> jax.Array:
+    """Lets each core work on its own part of the axis, such as a batch's images. XLA adds up whatever sums over it."""
     if mesh.value is None:
-        return batch
-    return lax.with_sharding_constraint(batch, NamedSharding(mesh.value, PartitionSpec(mesh.value.axis_names)))
+        return array
+    parts = PartitionSpec(*[None] * axis, mesh.value.axis_names)
+    return lax.with_sharding_constraint(array, NamedSharding(mesh.value, parts))
 
 
 def gathered(rows: jax.Array) -> jax.Array:

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from exgrad_jax import Config
+from exgrad_jax.backend.devices import Devices
 from exgrad_jax.training.components import assemble
+from tests import processes
 
 
 def first_step(config, params, gradient, rate):
@@ -36,6 +38,23 @@ def test_muon_evens_out_the_singular_values_of_a_kernels_gradient(shape, matrix)
     values = np.diag(left.T @ direction @ right.T)
     np.testing.assert_allclose(direction, (left * values) @ right, atol=1e-3)
     assert values.min() > 0.65 and values.max() < 1.25
+
+
+def muon_on_several_cores():
+    def step(weight, gradient):
+        return first_step(Config(optimizer="muon"), weight, gradient, 0.01)
+
+    devices = Devices()
+    for shape in (3, 3, 70, 64), (64, 70, 3, 3), (700, 50), (50, 700):  # three cores divide none of the long sides
+        arrays = np.random.RandomState(0).normal(size=(2, *shape)).astype(np.float32)
+        shared = devices.jit(step, out_shardings=devices.copied).lower(*devices.put_copies(tuple(arrays))).compile()
+        alone = jax.jit(step).lower(*arrays).compile()
+        np.testing.assert_allclose(shared(*arrays), alone(*arrays), atol=1e-6)
+        assert shared.cost_analysis()["flops"] < 0.45 * alone.cost_analysis()["flops"], shape
+
+
+def test_cores_share_the_work_of_muons_step():
+    processes.call(muon_on_several_cores, devices=3)
 
 
 @pytest.mark.parametrize("shape", [(), (32,), (64, 10), (3, 3, 1, 32), (32, 1, 3, 3)], ids=str)
