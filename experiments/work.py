@@ -1,4 +1,7 @@
-"""Robust accuracy against the work of training, beside published results: python -m experiments.work RUN..."""
+"""Robust accuracy against the work of training, for your runs beside ours and published ones.
+
+python -m experiments.work [RUN...]
+"""
 
 import dataclasses
 import statistics
@@ -29,6 +32,15 @@ class Point(NamedTuple):
     accuracy: float  # in %
 
 
+# What this script printed for the runs of docs/results.md, which take hours to repeat.
+OURS = (
+    Point("small-cnn, SGD, 7 epochs (quick, 1 seed, 2,000 images)", 0.0158, 28.40),
+    Point("small-cnn, SGD, 26 epochs (quick, 1 seed, 2,000 images)", 0.0587, 30.50),
+    Point("strided-wrn-10-2, SGD, 11 epochs (quick, 1 seed, 2,000 images)", 0.0619, 32.15),
+    Point("strided-wrn-16-3, Muon, 24 epochs (quick, 1 seed, 10,000 images)", 0.7204, 41.44),
+    Point("strided-wrn-16-4, SGD, 30 epochs (quick, 1 seed, 10,000 images)", 1.5434, 40.16),
+    Point("strided-wrn-16-4, Muon, 34 epochs (quick, 1 seed, 10,000 images)", 1.8333, 42.17),
+)
 # The accuracies are their authors', under AutoAttack. The work is our arithmetic.
 PUBLISHED = (
     Point("Wong, Rice and Kolter's Fast FGSM", 8.3, 43.21),
@@ -42,8 +54,8 @@ PUBLISHED = (
 class Flags:
     """Work is that of the training steps, with direct convolutions. Validation and testing are left out."""
 
-    runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders, or folders that hold them."""
+    runs: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Run folders to add to the plot, or folders that hold them."""
     out: Path = Path("work.png")
 
 
@@ -68,12 +80,12 @@ def measure(group: Group) -> Point:
     return Point(f"{group.label} ({about})", training_flops(record) / 1e15, statistics.fmean(row.cells[name]))
 
 
-def plot(ours: list[Point]) -> Figure:
+def plot(yours: list[Point]) -> Figure:
     figure, ((panel,),) = canvas.new_figure(1, 1, 2.6)
     panel.set(xscale="log", xlabel="training work, PFLOP", ylabel="robust accuracy, %")
     panel.xaxis.set_major_formatter("{x:g}")  # the default writes formulas, which our style leaves unparsed
     legend = {}
-    for whose, points, marker in (("Ours", ours, "o"), ("Published", PUBLISHED, "s")):
+    for whose, points, marker in (("Yours", yours, "D"), ("Ours", OURS, "o"), ("Published", PUBLISHED, "s")):
         for point in points:
             (legend[f"{whose}: {point.label}"],) = panel.plot(point.pflop, point.accuracy, marker, markersize=6)
     canvas.add_legend(figure, legend)
@@ -83,9 +95,7 @@ def plot(ours: list[Point]) -> Figure:
 @shell.plain_errors()
 def main(arguments: list[str] | None = None) -> None:
     flags = tyro.cli(Flags, args=arguments)
-    if not flags.runs:
-        raise ValueError("Name a run folder, or a folder of them.")
-    settings, left_out = read_runs(flags.runs)
+    settings, left_out = read_runs(flags.runs) if flags.runs else ([], [])
     points = []
     for block in arrange(settings):
         for group in block.groups:

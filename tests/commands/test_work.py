@@ -18,6 +18,14 @@ def test_a_point_has_the_seeds_mean_and_the_work_of_five_passes_less_one_input_g
     assert accuracy == "42.00%" and (tmp_path / "work.png").stat().st_size
 
 
+def test_the_plot_says_whose_each_point_is():
+    figure = work.plot([work.Point("mine", 3.0, 44.0)])
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    places = [tuple(line.get_xydata()[0]) for line in figure.axes[0].lines]
+    whose = {place: label.split(":")[0] for place, label in zip(places, labels, strict=True)}
+    assert (whose[3.0, 44.0], whose[0.7204, 41.44], whose[8.3, 43.21]) == ("Yours", "Ours", "Published")
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
