@@ -14,6 +14,7 @@ from exgrad_jax.backend.convolutions import depthwise, patches, winograd
 from exgrad_jax.backend.convolutions.window import Window, direct
 
 _THIN = 4  # channels, as in a network's first layer
+_WIDE = 2**17  # entries of a kernel, as in 3 x 3 x 128 x 128
 
 
 def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = False) -> jax.Array:
@@ -22,9 +23,10 @@ def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = 
         return depthwise.convolve(images, kernel, window)
     if _winograd_wins(images, kernel, window):
         return winograd.convolve(images, kernel, window, winograd.EXACT if exact else winograd.FAST)
-    # XLA's own convolution is good, but for thin layers, and it never multiplies in bfloat16.
+    # XLA's own convolution is good, but for thin layers and wide strided ones, and it never multiplies in bfloat16.
     in_bfloat16 = window.in_bfloat16 and processor.cpu_has_bfloat16() and kernel.shape[2] >= 64
-    if kernel.shape[2] <= _THIN or kernel.shape[:2] == (1, 1) or in_bfloat16 or _is_tiny(images.shape, kernel):
+    is_slow = kernel.shape[2] <= _THIN or (kernel.size >= _WIDE and min(window.strides) > 1)
+    if is_slow or kernel.shape[:2] == (1, 1) or in_bfloat16 or _is_tiny(images.shape, kernel):
         return patches.convolve(images, kernel, window)
     return direct(images, kernel, window)
 
