@@ -13,7 +13,10 @@ _FEWEST_SHARED = 2**15  # entries; a smaller matrix has too little work to be wo
 
 
 def muon(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """optax could flatten the kernels itself, but XLA then loses a split that does not divide them evenly."""
+    """optax's Muon, on kernels that are flattened to matrices first, so that a CPU's cores can share each one.
+
+    If optax did the flattening, a kernel whose channels do not divide among the cores would be whole on each of them.
+    """
     of_matrices = optax.contrib.muon(
         schedule,
         beta=config.momentum,
