@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from exgrad_jax import backend
+from exgrad_jax.method.kernels import is_kernel
 
 _THINNEST_MATRIX = 16  # a shorter side leaves Muon few directions to even out
 _FEWEST_SHARED = 2**15  # entries; a smaller matrix has too little work to be worth the cores' exchanges
@@ -29,11 +30,11 @@ def muon(config: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
     )
 
     def update(gradient: optax.Updates, state: optax.OptState, params: Any = None) -> Any:
-        matrices = jax.tree.map(lambda leaf: _shared_out(_flattened(leaf)), gradient)
-        steps, state = of_matrices.update(matrices, state, jax.tree.map(_flattened, params))
+        matrices = jax.tree.map(_shared_out, _flattened(gradient))
+        steps, state = of_matrices.update(matrices, state, _flattened(params))
         return jax.tree.map(lambda step, weight: step.reshape(weight.shape), steps, params), state
 
-    return optax.GradientTransformation(lambda params: of_matrices.init(jax.tree.map(_flattened, params)), update)
+    return optax.GradientTransformation(lambda params: of_matrices.init(_flattened(params)), update)
 
 
 def _lone_axis(weight: jax.Array) -> int | None:
@@ -48,11 +49,18 @@ def _lone_axis(weight: jax.Array) -> int | None:
     return axis if side >= _THINNEST_MATRIX and weight.size >= side * _THINNEST_MATRIX else None
 
 
-def _flattened(weight: jax.Array) -> jax.Array:
-    axis = _lone_axis(weight)
-    if axis is None:
-        return weight
-    return jnp.reshape(weight, (len(weight), -1) if axis == 0 else (-1, weight.shape[-1]))
+def _flattened(weights: Any) -> Any:
+    """Kernels become matrices. A bias or a scale with the shape of one becomes a vector, so that AdamW takes it."""
+
+    def flatten(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
+        axis = _lone_axis(weight)
+        if axis is None:
+            return weight
+        if not is_kernel(path, weight):
+            return jnp.ravel(weight)
+        return jnp.reshape(weight, (len(weight), -1) if axis == 0 else (-1, weight.shape[-1]))
+
+    return jax.tree.map_with_path(flatten, weights)
 
 
 def _shared_out(matrix: jax.Array) -> jax.Array:

@@ -63,3 +63,12 @@ def test_muon_leaves_vectors_and_thin_matrices_to_adam(shape):
     update = first_step(Config(optimizer="muon"), weight, gradient, 0.01)
     nesterov = 1 + 0.9 / 1.9  # Dozat's first step, beside Adam's
     np.testing.assert_allclose(update, -0.01 * (nesterov * np.sign(gradient) + 0.01 * weight), 1e-3)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("scale", (24, 64)), ("bias", (16, 64)), ("bias", (12, 4, 16))])
+def test_muon_leaves_the_biases_and_scales_of_stacked_and_attention_layers_to_adam(name, shape):
+    weight, gradient = np.random.RandomState(0).normal(size=(2, *shape)).astype(np.float32)
+    update = first_step(Config(optimizer="muon"), *({name: x, "kernel": x} for x in (weight, gradient)), 0.01)
+    adams = -0.01 * ((1 + 0.9 / 1.9) * np.sign(gradient) + 0.01 * weight)
+    np.testing.assert_allclose(update[name], adams, 1e-3)
+    assert not np.allclose(update["kernel"], adams, 0.5)
