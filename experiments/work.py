@@ -55,7 +55,8 @@ class Flags:
     """Work is that of the training steps, with direct convolutions. Validation and testing are left out."""
 
     runs: tyro.conf.Positional[tuple[str, ...]] = ()
-    """Run folders to add to the plot, or folders that hold them."""
+    """Run folders to add to the plot, or folders that hold them. Each needs a built-in model and method, trained from
+    scratch on CIFAR-10's ten classes at Linf 8/255."""
     out: Path = Path("work.png")
 
 
@@ -70,6 +71,8 @@ def measure(group: Group) -> Point:
     record, config = group.record, group.record.config
     if (record.dataset.name, config.norm, config.epsilon) != ("cifar10", "linf", 8 / 255):
         raise ValueError(f"{group.runs[0].path} is not on CIFAR-10 at Linf 8/255, as the published results are.")
+    if (len(record.classes), record.dataset.image_shape) != (10, (32, 32, 3)):
+        raise ValueError(f"{group.runs[0].path} does not have CIFAR-10's ten classes and its 32 x 32 pixels.")
     if record.outside or config.init or not all(is_built_in(getattr(config, hook)) for hook in HOOKS):
         raise ValueError(f"{group.runs[0].path} has pretrained weights or code of your own, so its work is unknown.")
     found = [(row, name) for row in accuracy_rows(group) for name in ("autoattack", "quick") if name in row.cells]
@@ -78,6 +81,15 @@ def measure(group: Group) -> Point:
     row, name = max(found, key=lambda pair: pair[0].images)
     about = f"{TITLES[name]}, {canvas.counts(len(row.runs), row.images)}"
     return Point(f"{group.label} ({about})", training_flops(record) / 1e15, statistics.fmean(row.cells[name]))
+
+
+def _label(group: Group) -> str:
+    """A report's label names only what differs within a block, and the plot mixes blocks."""
+    config = group.record.config
+    named = "epochs", "attack", "optimizer", "augment", "train_size", "extra_ratio", "select"
+    changes = config.changes() | {"epochs": config.epochs}
+    parts = [f"{name.replace('_', '-')}={changes[name]}" for name in named if name in changes]
+    return config.name or ", ".join(dict.fromkeys([*group.label.split(", "), *parts, str(config.model)]))
 
 
 def plot(yours: list[Point]) -> Figure:
@@ -97,17 +109,16 @@ def main(arguments: list[str] | None = None) -> None:
     flags = tyro.cli(Flags, args=arguments)
     settings, left_out = read_runs(flags.runs) if flags.runs else ([], [])
     points = []
-    for block in arrange(settings):
-        for group in block.groups:
-            config = group.record.config
-            # The report's label names only what differs within a block, and the plot mixes blocks.
-            parts = [*group.label.split(", "), f"epochs={config.epochs}", f"attack={config.attack}"]
-            parts += [f"optimizer={config.optimizer}"] if config.optimizer != "sgd" else []
-            parts.append(str(config.model))
-            label = config.name or ", ".join(dict.fromkeys(parts))
-            points.append(measure(Group(label, group.runs)))
+    for group in (group for block in arrange(settings) for group in block.groups):
+        try:
+            points.append(measure(Group(_label(group), group.runs)))
+        except ValueError as error:
+            left_out.append(f"Left out: {error}")
+    if settings and not points:
+        raise ValueError(" ".join(["No run can be plotted.", *left_out]))
     points.sort(key=lambda point: point.pflop)
-    print(*left_out, *(f"{p.pflop:9.4f} PFLOP  {p.accuracy:6.2f}%  {p.label}" for p in points), sep="\n")
+    print(*left_out, *(f"{p.pflop:9.4g} PFLOP  {p.accuracy:6.2f}%  {p.label}" for p in points), sep="\n")
+    flags.out.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(canvas.STYLE):
         plot(points).savefig(flags.out, dpi=160)
 

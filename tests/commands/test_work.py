@@ -18,6 +18,16 @@ def test_a_point_has_the_seeds_mean_and_the_work_of_five_passes_less_one_input_g
     assert accuracy == "42.00%" and (tmp_path / "work.png").stat().st_size
 
 
+def test_one_run_that_would_not_compare_leaves_the_others_plotted(tmp_path, capsys):
+    write_run(tmp_path / "runs/good", dataset=CIFAR, augment="idbh", select="test-pgd")
+    write_run(tmp_path / "runs/weak", dataset=CIFAR, epsilon=2 / 255)
+    work.main([str(tmp_path / "runs"), f"--out={tmp_path / 'new/work.png'}"])
+    left_out, point = capsys.readouterr().out.splitlines()
+    assert left_out.startswith("Left out") and "weak" in left_out
+    assert "46.00%" in point and "augment=idbh, select=test-pgd" in point
+    assert (tmp_path / "new/work.png").stat().st_size
+
+
 def test_the_plot_says_whose_each_point_is():
     figure = work.plot([work.Point("mine", 3.0, 44.0)])
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
@@ -30,11 +40,13 @@ def test_the_plot_says_whose_each_point_is():
     ("settings", "said"),
     [
         ({"epsilon": 4 / 255}, "not on CIFAR-10 at Linf 8/255"),
+        ({"classes": ("cat", "dog")}, "ten classes"),
+        ({"dataset": CIFAR | {"image_shape": (64, 64, 3)}}, "32 x 32"),
         ({"model": "timm:resnet18"}, "work is unknown"),
         ({"figures": {100: FIVE[:2]}}, "needs exgrad evaluate"),
     ],
 )
 def test_a_run_that_would_not_compare_is_refused(tmp_path, settings, said):
-    write_run(tmp_path / "run", dataset=CIFAR, **settings)
+    write_run(tmp_path / "run", **{"dataset": CIFAR} | settings)
     with pytest.raises(SystemExit, match=said):
         work.main([str(tmp_path), f"--out={tmp_path / 'work.png'}"])
