@@ -47,6 +47,8 @@ def _show_table(console: Console, heading: str, labels: Sequence[str], entries: 
 
 def _audit_text(entry: Evaluation) -> str:
     audit = entry["quick_audit"]
+    if not audit["images"]:
+        return "No image withstood quick, so AutoAttack had none to check."
     stronger = " and ".join(TITLES[column(name)] for name in audit["escalated"])
     found = f"{stronger} broke some, and then ran on all the others too" if stronger else "It broke none"
     return (

@@ -136,6 +136,12 @@ def test_another_budget_repeats_only_its_own_attack_and_leaves_the_headline(copy
         main([*flags, "--eot-samples=5", str(copy)])
 
 
+def test_quick_gives_no_bound_when_no_image_is_left(copy, capsys):
+    assert evaluate(copy, model=runs.MODEL, attacks="quick", test_size=10, epsilon=1.0)["quick"] == 0
+    said = capsys.readouterr().out
+    assert "No image withstood quick" in said and "points lower" not in said
+
+
 def test_training_ends_with_quick_and_its_images_can_be_saved(copy, capsys):
     results, test = Run(copy).results(), open_dataset(Run(copy).config()).test
     logits_fn, images = load_model(copy, model=runs.MODEL), test.pixels[:10] / np.float32(255)
