@@ -12,7 +12,7 @@ from exgrad_jax.commands import shell
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method import methods
 from exgrad_jax.runs import defaults
-from exgrad_jax.runs.config import HOOKS, INCIDENTAL, PATHS, Config, check_used, flag
+from exgrad_jax.runs.config import HOOKS, INCIDENTAL, PATHS, Config, check_steps_used, check_used, flag
 from exgrad_jax.runs.defaults import Settings
 from exgrad_jax.runs.folder import read_record
 
@@ -87,7 +87,7 @@ def combinations(
     for row, values in itertools.product(rows, itertools.product(*(axes[name] for name in names))):
         configs.append(_config(preset, file, {**row, **dict(zip(names, values, strict=True))}))
     if file:  # the flags may choose another method than the file's, which need not use all its settings
-        check_used(file, [*configs, _config(preset, file, {})])
+        _check_used(file, [*configs, _config(preset, file, {})])
     return configs
 
 
@@ -95,7 +95,12 @@ def check_all_used(axes: Axes, configs: list[Config]) -> None:
     """Refuses a flag that every run would ignore."""
     for name, values in axes.items():
         for value in values:
-            check_used({name: value}, configs)
+            _check_used({name: value}, configs)
+
+
+def _check_used(given: Settings, configs: list[Config]) -> None:
+    check_used(given, configs)
+    check_steps_used(given, configs)
 
 
 def distinct(configs: Iterable[Config]) -> list[Config]:
@@ -113,13 +118,26 @@ def run_key(config: Config) -> str:
 
 
 def _config(preset: Config, file: Settings, given: Settings) -> Config:
-    if "recipe" in given:  # a recipe among the flags overrides the file too
-        beneath = defaults.with_recipe(file, vars(preset))
-        settings = beneath | defaults.with_recipe(given, vars(preset) | beneath)
-    else:
-        settings = defaults.with_recipe({**file, **given}, vars(preset))
-    config = preset.updated(**settings)
+    chosen = vars(preset) | _layered(preset, file, given)
+    stale = _stale({"schedule": preset.schedule} | defaults.with_recipe(file), chosen)
+    file = {name: value for name, value in file.items() if name not in stale}
+    preset = preset.updated(**dict.fromkeys(_stale(vars(preset), chosen)))
+    config = preset.updated(**_layered(preset, file, given))
     return config.without_ignored(methods.load(config.method))
+
+
+def _layered(preset: Config, file: Settings, given: Settings) -> dict[str, Any]:
+    if "recipe" not in given:
+        return defaults.with_recipe({**file, **given}, vars(preset))
+    # The paper's recipe lists no settings, but must replace the same ones in the file as the others do.
+    kept = {name: value for name, value in file.items() if name not in ("recipe", *defaults.RECIPES["fast"])}
+    return kept | defaults.with_recipe(given, vars(preset) | defaults.with_recipe(file, vars(preset)))
+
+
+def _stale(layer: Settings, chosen: Settings) -> set[str]:
+    """The settings that `layer` meant for a norm, an optimizer or a schedule other than the chosen one."""
+    changed = (choice for choice in defaults.DEPENDENT if choice in layer and layer[choice] != chosen[choice])
+    return {name for choice in changed for name in defaults.DEPENDENT[choice]}
 
 
 def _settings_of_run(path: Path, flags: set[str]) -> dict[str, Any]:

@@ -33,13 +33,16 @@ class _FromGiven(type):
     """Applies the recipe, and refuses settings that would be ignored. Both need to know which ones the user gave."""
 
     def __call__(cls, **given: Any) -> Any:
-        if given.get("recipe", "paper") != "paper" and len(given) > len(dataclasses.fields(Config)):
+        is_copy = len(given) >= len(dataclasses.fields(Config))  # `dataclasses.replace` passes every field
+        if is_copy and given.get("recipe", "paper") != "paper":
             raise ValueError("A recipe has no setting left to choose here. Use Config(recipe=...), not replace.")
         config = super().__call__(**defaults.with_recipe(given))
         # Loading a method loads JAX, which `--help` and reports do without. The user's own is checked by `train`.
         if is_built_in(config.method) and any(defaults.is_set(name, getattr(config, name)) for name in CONDITIONAL):
             config = config.without_ignored(methods.load(config.method))
             check_used(given, [config])
+        if not is_copy:
+            check_steps_used(given, [config])
         return config
 
 
@@ -265,6 +268,14 @@ def check_used(given: Settings, configs: Iterable[Config]) -> None:
         kept = any(defaults.is_set(name, getattr(config, name)) for config in configs)
         if defaults.is_set(name, given.get(name)) and not kept:
             raise ValueError(f"{flag(name)}={given[name]} would be ignored by this run: it needs {need}.")
+
+
+def check_steps_used(given: Settings, configs: Iterable[Config]) -> None:
+    """The same for --attack-steps. Every config has a value for it, so `given` must hold only what the user wrote."""
+    steps = given.get("attack_steps")
+    is_taken = (config.attack in defaults.STEPPED or (config.attack, steps) == ("n-fgsm", 1) for config in configs)
+    if steps is not None and not any(is_taken):
+        raise ValueError(f"--attack-steps={steps} would be ignored by this run: it needs --attack=pgd or apgd.")
 
 
 def flag(name: str) -> str:

@@ -38,6 +38,12 @@ CONDITIONAL = {
     "momentum": "--optimizer=sgd or muon",
     "weight_decay": "a built-in optimizer. Put the decay inside your own",
 }
+# The settings whose values suit only one choice of another setting.
+DEPENDENT = {
+    "norm": ("epsilon", "step_size"),
+    "optimizer": tuple(OPTIMIZERS["sgd"]),
+    "schedule": ("drops", "drop_factor"),
+}
 _N_FGSM_EPSILON = 0.032  # 8/255, however it is rounded
 _EXGRAD = {"radius": 1.0, "response": "auto", "kappa": 0.1, "gamma": 0.01}
 _IMPLY_EXGRAD = {*BETAS, "match_norm", "radius", "response", "kappa"}
@@ -49,16 +55,17 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
     if (name := given.pop("recipe", "paper")) not in RECIPES:
         raise ValueError(f"--recipe={name} must be one of {', '.join(RECIPES)}.")
     recipe = dict(RECIPES[name])
-    # If the user sets an ExGrad-only option such as `radius`, the recipe does not change the method.
-    if _IMPLY_EXGRAD & given.keys():
-        recipe.pop("method", None)
+    if recipe and any(given.get(option) is not None for option in _IMPLY_EXGRAD):
+        recipe["method"] = "exgrad"
     if "optimizer" in recipe and (recipe | given)["optimizer"] != (beneath or {}).get("optimizer"):
-        recipe |= dict.fromkeys(OPTIMIZERS["sgd"])  # the values beneath were meant for another optimizer
+        recipe |= dict.fromkeys(DEPENDENT["optimizer"])  # the values beneath were meant for another optimizer
     if recipe.get("attack") == "n-fgsm" and ("attack_steps" in given or not suits_n_fgsm({**(beneath or {}), **given})):
         recipe["attack"] = "pgd"
     if recipe and (recipe | given)["attack"] not in STEPPED:
         recipe["attack_steps"] = 1
-    return recipe | given
+    # A conditional setting that is None has no value of its own, so it takes the recipe's.
+    unset = {option: recipe[option] for option in CONDITIONAL if option in recipe and given.get(option) is None}
+    return recipe | given | unset
 
 
 def suits_n_fgsm(settings: Settings) -> bool:

@@ -1,8 +1,9 @@
 import pytest
 
 from exgrad_jax import Config
-from exgrad_jax.commands import shell
+from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands.train import main
+from experiments import imagenet100
 from tests.reporting.folders import write_run
 
 TOML = 'method = "trades"\ntrades-lambda = 3\nepsilon = "4/255"\nepsilon_warmup = [0, 0.5]\ncutmix = true\n'
@@ -35,6 +36,47 @@ def test_a_runs_config_repeats_its_settings_in_a_new_folder(read, tmp_path):
 def test_another_attack_does_not_inherit_the_single_step_of_n_fgsm(read, tmp_path):
     write_run(tmp_path, attack="n-fgsm", attack_steps=1)
     assert read(f"--config={tmp_path}", "--attack=pgd").attack_steps == 10
+
+
+@pytest.mark.parametrize("steps", [3, 10])
+def test_steps_that_a_runs_attack_would_ignore_are_refused(read, tmp_path, steps):
+    write_run(tmp_path, attack="n-fgsm", attack_steps=1)
+    with pytest.raises(SystemExit, match="needs --attack=pgd"):
+        read(f"--config={tmp_path}", f"--attack-steps={steps}")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "wanted"),
+    [
+        ('norm = "linf"\nepsilon = 0.06\nstep_size = 0.02', "--norm=l2", {"norm": "l2"}),
+        ('norm = "l2"\nepsilon = 1.0', "--norm=linf --recipe=fast", {"recipe": "fast"}),
+        ('norm = "l2"\nepsilon = 1.0', "--norm=l2", {"norm": "l2", "epsilon": 1}),
+        ("epsilon = 1.0", "--norm=l2", {"norm": "l2", "epsilon": 1}),
+        ('optimizer = "sgd"\nlearning_rate = 0.3', "--optimizer=adamw", {"optimizer": "adamw"}),
+        ("learning_rate = 0.003", "--optimizer=adamw", {"optimizer": "adamw", "learning_rate": 0.003}),
+        ("drops = [0.5, 0.9]", "--recipe=fast", {"recipe": "fast"}),
+        ("drops = [0.5, 0.9]", "--recipe=paper", {"drops": (0.5, 0.9)}),
+        ('recipe = "finetune"', "--recipe=fast", {"recipe": "fast"}),
+        ('recipe = "fast"\nseed = 3', "--recipe=paper", {"seed": 3}),
+        ('method = "pgd-at"', "--recipe=fast --radius=1.2", {"recipe": "fast", "method": "exgrad", "radius": 1.2}),
+    ],
+)
+def test_a_file_keeps_only_what_suits_the_flags_choices(read, tmp_path, text, flags, wanted):
+    (tmp_path / "run.toml").write_text(text)
+    assert read(f"--config={tmp_path / 'run.toml'}", *flags.split()) == Config(**wanted)
+
+
+def test_the_papers_recipe_undoes_a_runs_fast_one(read, tmp_path):
+    write_run(tmp_path, recipe="fast")
+    assert read(f"--config={tmp_path}", "--recipe=paper") == Config(model="small-cnn", epochs=4, precision="float32")
+
+
+@pytest.mark.parametrize(
+    ("flags", "epsilon"), [([], 4 / 255), (["--norm=l2"], None), (["--norm=l2", "--epsilon=3"], 3)]
+)
+def test_a_presets_epsilon_is_for_its_own_norm(flags, epsilon):
+    (config,) = grid.combinations(imagenet100.PRESET, grid.read_axes(flags)[0])
+    assert config.epsilon == epsilon
 
 
 def test_a_runs_config_imports_no_code_by_itself(read, tmp_path):

@@ -19,12 +19,18 @@ FIXTURES = ROOT / "tests" / "fixtures"
 STEPS = 4  # in an epoch of `toys.stripes`
 
 
+def _settings(data, out, changes):
+    """A change to None leaves the setting out."""
+    settings = SETTINGS | {"data": str(data), "out": out} | changes
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 def config(data, out, **changes):
-    return Config(**SETTINGS | {"data": str(data), "out": out} | changes)
+    return Config(**_settings(data, out, changes))
 
 
 def flags(data, out, **changes):
-    settings = SETTINGS | {"data": data, "out": out} | changes
+    settings = _settings(data, out, changes)
     texts = {name: ",".join(map(str, own)) if isinstance(own, tuple) else own for name, own in settings.items()}
     return ["train", *(f"{flag(name)}={text}".removesuffix("=True") for name, text in texts.items())]
 

@@ -27,7 +27,7 @@ from tests.training.test_resume import stop_after
 pytestmark = pytest.mark.slow
 
 OWN = {"method": "tests.hooks:MART_EXGRAD", "optimizer": "tests.hooks:lion", "attack": "tests.hooks:fgsm"}
-OWN |= {"learning_rate": 0.01, "attack_steps": 10, "freeze": "norm", "epsilon_warmup": (0.1, 0.5), "epochs": 3}
+OWN |= {"learning_rate": 0.01, "attack_steps": None, "freeze": "norm", "epsilon_warmup": (0.1, 0.5), "epochs": 3}
 
 
 def test_an_outside_mart_is_killed_resumes_bit_for_bit_and_has_its_own_row(data, unbroken, tmp_path):

@@ -205,8 +205,8 @@ def test_the_fast_recipe_takes_one_step_only_against_a_small_linf_threat_whereve
 def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tmp_path, capsys):
     axes, _ = grid.read_axes(["--attack", "pgd", "n-fgsm", "--attack-steps", "3", "5"])
     assert [config.attack for config in grid.distinct(grid.combinations(Config(), axes))] == ["pgd", "pgd", "n-fgsm"]
-    for settings, warned in (({"recipe": "fast"}, False), ({"attack_steps": 3}, True)):
-        setup = prepare(Config(attack="n-fgsm", out=tmp_path, **settings))
+    for settings, warned in (({}, False), ({"attack_steps": 3}, True)):
+        setup = prepare(dataclasses.replace(Config(recipe="fast", out=tmp_path), **settings))
         introduce(setup, Console())
         assert (
             setup.config.attack_steps == 1 and ("only PGD and APGD take it" in "".join(capsys.readouterr())) == warned
@@ -254,6 +254,26 @@ def test_a_recipe_keeps_a_files_rate_for_the_same_optimizer():
     assert grid.combinations(Config(), grid.read_axes(["--recipe=fast"])[0], file)[0].learning_rate == 0.005
 
 
+@pytest.mark.parametrize("recipe", ["paper", "fast", "finetune"])
+@pytest.mark.parametrize("method", [{}, {"method": "exgrad"}])
+def test_none_for_a_setting_with_a_default_is_the_same_as_leaving_it_out(recipe, method):
+    unset = dict.fromkeys(("radius", "response", "kappa", "beta_clean", "gamma", "step_size", "weight_decay"))
+    assert Config(recipe=recipe, **method, **unset) == Config(recipe=recipe, **method)
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "values"),
+    [
+        ("--radius None 1.0", "method", ["pgd-at", "exgrad"]),
+        ("--method exgrad --radius None 1.0", "radius", [0.8, 1.0]),
+        ("--epsilon-warmup None 0,0.2", "epsilon_warmup", [None, (0, 0.2)]),
+    ],
+)
+def test_a_sweep_over_none_loses_no_run_to_the_recipe(words, name, values):
+    axes, _ = grid.read_axes(["--recipe=fast", *words.split()])
+    assert [getattr(config, name) for config in grid.distinct(grid.combinations(Config(), axes))] == values
+
+
 def test_a_recipe_that_could_change_nothing_is_refused():
     assert dataclasses.replace(Config(recipe="fast"), seed=1) == Config(recipe="fast", seed=1)
     with pytest.raises(ValueError, match="no setting left"):
@@ -265,6 +285,8 @@ def test_a_recipe_that_could_change_nothing_is_refused():
     [
         ({"recipe": "quick"}, "paper, fast"),
         ({"recipe": "fast", "drops": (0.3,)}, "need --schedule=drops"),
+        ({"attack": "n-fgsm", "attack_steps": 10}, "--attack-steps=10 would be ignored"),
+        ({"attack": "own:attack", "attack_steps": 1}, "--attack-steps=1 would be ignored"),
         ({"cutmix": "no"}, "True or False"),
         ({"ema": 1}, "--ema=1 must be a share"),
         ({"warmup": 5}, "--warmup=5 must be a share"),
