@@ -17,7 +17,7 @@ from exgrad_jax.evaluation.trained import network_for
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.reporting import canvas
 from exgrad_jax.reporting.accuracy import accuracy_rows
-from exgrad_jax.reporting.blocks import Group, arrange
+from exgrad_jax.reporting.blocks import Group, arrange, setting_text
 from exgrad_jax.reporting.runs import read_runs
 from exgrad_jax.runs.config import HOOKS
 from exgrad_jax.runs.record import RunRecord
@@ -88,7 +88,7 @@ def _label(group: Group) -> str:
     config = group.record.config
     named = "epochs", "attack", "optimizer", "augment", "train_size", "extra_ratio", "select"
     changes = config.changes() | {"epochs": config.epochs}
-    parts = [f"{name.replace('_', '-')}={changes[name]}" for name in named if name in changes]
+    parts = filter(None, (setting_text(name, changes.get(name)) for name in named))
     return config.name or ", ".join(dict.fromkeys([*group.label.split(", "), *parts, str(config.model)]))
 
 

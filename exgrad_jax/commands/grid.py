@@ -118,6 +118,7 @@ def run_key(config: Config) -> str:
 
 
 def _config(preset: Config, file: Settings, given: Settings) -> Config:
+    """The first pass finds the run's norm, optimizer and schedule. The second leaves out values meant for others."""
     chosen = vars(preset) | _layered(preset, file, given)
     stale = _stale({"schedule": preset.schedule} | defaults.with_recipe(file), chosen)
     file = {name: value for name, value in file.items() if name not in stale}

@@ -135,10 +135,10 @@ def _differing(runs: Sequence[FinishedRun]) -> set[str]:
 def _texts(run: FinishedRun, names: set[str], also: Iterable[str] = ()) -> list[str]:
     """The run's values of these settings, less those that its name or its block's title says."""
     shown = names - (_SAID_ELSEWHERE - set(also))
-    return [text for name, value in run.setting.items() if name in shown and (text := _text(name, value))]
+    return [text for name, value in run.setting.items() if name in shown and (text := setting_text(name, value))]
 
 
-def _text(name: str, value: Any) -> str | None:
+def setting_text(name: str, value: Any) -> str | None:
     if value is None or name == "test_curves":
         return "with test curves" if value else None
     if not hasattr(Config, name):  # a hash

@@ -63,7 +63,7 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
         recipe["attack"] = "pgd"
     if recipe and (recipe | given)["attack"] not in STEPPED:
         recipe["attack_steps"] = 1
-    # A conditional setting that is None has no value of its own, so it takes the recipe's.
+    # For a setting such as the radius, None means "the default", which here is the recipe's value.
     unset = {option: recipe[option] for option in CONDITIONAL if option in recipe and given.get(option) is None}
     return recipe | given | unset
 

@@ -50,7 +50,7 @@ def _lone_axis(weight: jax.Array) -> int | None:
 
 
 def _flattened(weights: Any) -> Any:
-    """Kernels become matrices. A bias or a scale with the shape of one becomes a vector, so that AdamW takes it."""
+    """Kernels become matrices. A bias or a scale that looks like a matrix becomes a vector, so that AdamW takes it."""
 
     def flatten(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
         axis = _lone_axis(weight)
