@@ -137,7 +137,7 @@ def test_another_budget_repeats_only_its_own_attack_and_leaves_the_headline(copy
 
 
 def test_quick_gives_no_bound_when_no_image_is_left(copy, capsys):
-    assert evaluate(copy, model=runs.MODEL, attacks="quick", test_size=10, epsilon=1.0)["quick"] == 0
+    assert evaluate(copy, model=runs.MODEL, attacks="quick", test_size=10, epsilon=0.9)["quick"] == 0
     said = capsys.readouterr().out
     assert "No image withstood quick" in said and "points lower" not in said
 
