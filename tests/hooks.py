@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from exgrad_jax import Method
+from exgrad_jax import PGD, Method
 
 
 def mart_loss(adversarial_logits, clean_logits, labels):
@@ -28,3 +28,6 @@ def lion(schedule):
 
 def fgsm(loss_of_inputs, inputs, key):
     return jnp.clip(inputs + 0.05 * jnp.sign(jax.grad(loss_of_inputs)(inputs)), 0, 1)
+
+
+small_pgd = PGD(8 / 255, steps=1)

@@ -12,13 +12,13 @@ from exgrad_jax.commands import shell
 from exgrad_jax.imports import is_built_in
 from exgrad_jax.method import methods
 from exgrad_jax.runs import defaults
-from exgrad_jax.runs.config import HOOKS, INCIDENTAL, PATHS, Config, check_steps_used, check_used, flag
+from exgrad_jax.runs.config import HOOKS, INCIDENTAL, PATHS, SETTINGS, Config, check_used, flag
 from exgrad_jax.runs.defaults import Settings
 from exgrad_jax.runs.folder import read_record
 
 Axes = dict[str, tuple[Any, ...]]
 
-_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Config)} | {"recipe": str}
+_TYPES: dict[str, Any] = SETTINGS | {"recipe": str}
 _LISTS = ("drops", "epsilon_warmup")
 _COMMA_IN_VALUE = (*PATHS, "out", "name", "freeze", "augment", "distributed")
 
@@ -87,7 +87,7 @@ def combinations(
     for row, values in itertools.product(rows, itertools.product(*(axes[name] for name in names))):
         configs.append(_config(preset, file, {**row, **dict(zip(names, values, strict=True))}))
     if file:  # the flags may choose another method than the file's, which need not use all its settings
-        _check_used(file, [*configs, _config(preset, file, {})])
+        check_used(file, [*configs, _config(preset, file, {})])
     return configs
 
 
@@ -95,12 +95,7 @@ def check_all_used(axes: Axes, configs: list[Config]) -> None:
     """Refuses a flag that every run would ignore."""
     for name, values in axes.items():
         for value in values:
-            _check_used({name: value}, configs)
-
-
-def _check_used(given: Settings, configs: list[Config]) -> None:
-    check_used(given, configs)
-    check_steps_used(given, configs)
+            check_used({name: value}, configs)
 
 
 def distinct(configs: Iterable[Config]) -> list[Config]:
@@ -131,7 +126,8 @@ def _layered(preset: Config, file: Settings, given: Settings) -> dict[str, Any]:
     if "recipe" not in given:
         return defaults.with_recipe({**file, **given}, vars(preset))
     # The paper's recipe lists no settings, but must replace the same ones in the file as the others do.
-    kept = {name: value for name, value in file.items() if name not in ("recipe", *defaults.RECIPES["fast"])}
+    replaced = "recipe", *defaults.RECIPES["fast"], *defaults.OF_SHORT_RECIPES
+    kept = {name: value for name, value in file.items() if name not in replaced}
     return kept | defaults.with_recipe(given, vars(preset) | defaults.with_recipe(file, vars(preset)))
 
 
@@ -151,8 +147,6 @@ def _settings_of_run(path: Path, flags: set[str]) -> dict[str, Any]:
     # Defaults stay unset, so that they follow a flag such as --optimizer or --norm.
     usual = defaults.usual(vars(config)) | {"epsilon": default_epsilon(config.norm)}
     unset = {name: None for name, value in usual.items() if getattr(config, name) == value and name != "model"}
-    if config.attack not in defaults.STEPPED:  # N-FGSM's single step is no choice for another --attack
-        unset["attack_steps"] = None
     return vars(config) | unset | dict.fromkeys(("out", "name", "distributed"))
 
 

@@ -95,8 +95,9 @@ def plan(
 
 
 def _own_flags(config: Config, configs: list[Config]) -> str:
-    given = ((name, value) for name, value in vars(config).items() if value is not None)
-    return " ".join(f"{flag(n)}={value}" for n, value in given if any(vars(other)[n] != value for other in configs))
+    own, *others = ({"recipe": each.applied_recipe} | each.settings() for each in (config, *configs))
+    differing = (name for name in own if own[name] is not None and any(other[name] != own[name] for other in others))
+    return " ".join(f"{flag(name)}={own[name]}" for name in differing)
 
 
 def show(tasks: list[Task], at_once: int = 1) -> None:

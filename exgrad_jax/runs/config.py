@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
+import tyro
+
 from exgrad_jax.attacks import norms
 from exgrad_jax.data.crops import AUGMENTATIONS
 from exgrad_jax.imports import is_built_in
@@ -41,8 +43,6 @@ class _FromGiven(type):
         if is_built_in(config.method) and any(defaults.is_set(name, getattr(config, name)) for name in CONDITIONAL):
             config = config.without_ignored(methods.load(config.method))
             check_used(given, [config])
-        if not is_copy:
-            check_steps_used(given, [config])
         return config
 
 
@@ -95,8 +95,8 @@ class Config(metaclass=_FromGiven):
     """The attack's radius for pixels in [0, 1], such as 4/255. By default 8/255 for linf and 0.5 for l2."""
     epsilon_warmup: tuple[float, float] | None = None
     """Two shares of the run. The training epsilon is 0 until the first, and rises linearly until the second."""
-    attack_steps: int = 10
-    """Steps of PGD or APGD in training."""
+    attack_steps: int | None = None
+    """Steps of PGD or APGD in training. By default 10."""
     step_size: float | None = None
     """The training attack's step. By default max(epsilon / 4, 1.25 epsilon / steps) for PGD, and epsilon for N-FGSM."""
     attack_statistics: Literal["running", "batch"] = "running"
@@ -177,6 +177,9 @@ class Config(metaclass=_FromGiven):
     distributed: str | None = None
     """auto joins the hosts of a TPU pod or MPI job; HOST:PORT,COUNT,INDEX joins by hand. srun needs neither."""
 
+    # No flag. `train` may be given another method or attack, and these still take their defaults from the recipe.
+    applied_recipe: tyro.conf.Suppress[str] = dataclasses.field(default="paper", repr=False)
+
     def __post_init__(self, recipe: str) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field.name, field.type, getattr(self, field.name)))
@@ -222,6 +225,13 @@ class Config(metaclass=_FromGiven):
     def augmentations(self) -> tuple[str, ...]:
         return tuple(kind for kind in AUGMENTATIONS if kind in self.augment.split(","))
 
+    @property
+    def gradient_steps(self) -> int:
+        """Of the training attack. The user's own is taken to need as many as PGD."""
+        if self.attack == "n-fgsm":
+            return 1
+        return defaults.usual(vars(self))["attack_steps"] if self.attack_steps is None else self.attack_steps
+
     @classmethod
     def from_settings(cls, settings: Settings) -> "Config":
         """A config of settings that are already worked out, such as a stored run's. It loads no method."""
@@ -241,24 +251,26 @@ class Config(metaclass=_FromGiven):
         usual = defaults.usual(vars(self)) | {"epsilon": default_epsilon(self.norm), **method.options}
         return self.updated(
             **{name: value for name, value in usual.items() if getattr(self, name) is None},
-            attack_steps=1 if self.attack == "n-fgsm" else self.attack_steps if is_built_in(self.attack) else None,
             drops=sorted(self.drops),
             augment=",".join(self.augmentations) or "none",
             test_curves=self.test_curves or self.select == "test-pgd",
             extra_ratio=self.extra_data and (self.extra_ratio or 0.7),
+            applied_recipe=None,
         ).without_ignored(method)
 
     def settings(self) -> dict[str, Any]:
         """As config.json holds them, with `None` for those that are ignored."""
         unused = ["drops", "drop_factor"] if self.schedule == "cosine" else []
-        unused += [] if is_built_in(self.attack) else ["attack_steps"]
-        return vars(self) | dict.fromkeys(unused)
+        return {name: getattr(self, name) for name in SETTINGS} | dict.fromkeys(unused)
 
     def changes(self) -> dict[str, Any]:
         """The settings that can change a result and do not have their default."""
         usual = vars(Config()) | defaults.usual(vars(self))
         settings = self.settings().items()
         return {name: value for name, value in settings if value not in (None, usual[name]) and name not in INCIDENTAL}
+
+
+SETTINGS = {field.name: field.type for field in dataclasses.fields(Config) if field.name != "applied_recipe"}
 
 
 def check_used(given: Settings, configs: Iterable[Config]) -> None:
@@ -268,14 +280,6 @@ def check_used(given: Settings, configs: Iterable[Config]) -> None:
         kept = any(defaults.is_set(name, getattr(config, name)) for config in configs)
         if defaults.is_set(name, given.get(name)) and not kept:
             raise ValueError(f"{flag(name)}={given[name]} would be ignored by this run: it needs {need}.")
-
-
-def check_steps_used(given: Settings, configs: Iterable[Config]) -> None:
-    """The same for --attack-steps. Every config has a value for it, so `given` must hold only what the user wrote."""
-    steps = given.get("attack_steps")
-    is_taken = (config.attack in defaults.STEPPED or (config.attack, steps) == ("n-fgsm", 1) for config in configs)
-    if steps is not None and not any(is_taken):
-        raise ValueError(f"--attack-steps={steps} would be ignored by this run: it needs --attack=pgd or apgd.")
 
 
 def flag(name: str) -> str:

@@ -11,16 +11,15 @@ Settings = Mapping[str, Any]
 
 BETAS = ("beta_clean", "beta_adv", "beta_awp")
 DEFAULT_MODEL = "small-cnn"
-STEPPED = "pgd", "apgd"  # the attacks that take --attack-steps
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "fast": {"method": "pgd-at", "attack": "n-fgsm", "epsilon_warmup": (0.0, 0.5)}
-    | {"optimizer": "muon", "schedule": "cosine", "warmup": 0.03}
-    | {"attack_steps": 2, "radius": 0.8, "response": "adjoint"},  # for a user who chooses PGD, APGD or ExGrad
-    "finetune": {"method": "pgd-at", "attack": "apgd", "attack_steps": 2, "epsilon_warmup": (0.1, 0.4), "ema": 0.995}
-    | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1}
-    | {"radius": 0.8, "response": "adjoint"},
+    | {"optimizer": "muon", "schedule": "cosine", "warmup": 0.03},
+    "finetune": {"method": "pgd-at", "attack": "apgd", "epsilon_warmup": (0.1, 0.4), "ema": 0.995}
+    | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1},
 }
+# The defaults of both short recipes for PGD, APGD and ExGrad. They wait until the run's attack and method are known.
+OF_SHORT_RECIPES = {"attack_steps": 2, "radius": 0.8, "response": "adjoint"}
 OPTIMIZERS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4, "momentum": 0.9},
     "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
@@ -34,6 +33,7 @@ CONDITIONAL = {
     "kappa": "ExGrad's probes, as with --response=probe. The adjoint and bfloat16 have none",
     "gamma": "a method that perturbs the weights, such as awp or exgrad",
     "trades_lambda": "a method with a KL term, such as trades or mart",
+    "attack_steps": "--attack=pgd or apgd",
     "step_size": "--attack=pgd or n-fgsm",
     "momentum": "--optimizer=sgd or muon",
     "weight_decay": "a built-in optimizer. Put the decay inside your own",
@@ -54,18 +54,17 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
     given = dict(given)
     if (name := given.pop("recipe", "paper")) not in RECIPES:
         raise ValueError(f"--recipe={name} must be one of {', '.join(RECIPES)}.")
-    recipe = dict(RECIPES[name])
-    if recipe and any(given.get(option) is not None for option in _IMPLY_EXGRAD):
+    if name == "paper":
+        return given
+    recipe = RECIPES[name] | dict.fromkeys(OF_SHORT_RECIPES) | {"applied_recipe": name}
+    if any(given.get(option) is not None for option in _IMPLY_EXGRAD):
         recipe["method"] = "exgrad"
-    if "optimizer" in recipe and (recipe | given)["optimizer"] != (beneath or {}).get("optimizer"):
+    if (recipe | given)["optimizer"] != (beneath or {}).get("optimizer"):
         recipe |= dict.fromkeys(DEPENDENT["optimizer"])  # the values beneath were meant for another optimizer
-    if recipe.get("attack") == "n-fgsm" and ("attack_steps" in given or not suits_n_fgsm({**(beneath or {}), **given})):
+    takes_one_step = given.get("attack_steps") is None and suits_n_fgsm({**(beneath or {}), **given})
+    if recipe["attack"] == "n-fgsm" and not takes_one_step:
         recipe["attack"] = "pgd"
-    if recipe and (recipe | given)["attack"] not in STEPPED:
-        recipe["attack_steps"] = 1
-    # For a setting such as the radius, None means "the default", which here is the recipe's value.
-    unset = {option: recipe[option] for option in CONDITIONAL if option in recipe and given.get(option) is None}
-    return recipe | given | unset
+    return recipe | given
 
 
 def suits_n_fgsm(settings: Settings) -> bool:
@@ -78,7 +77,8 @@ def suits_n_fgsm(settings: Settings) -> bool:
 def usual(settings: Settings) -> dict[str, Any]:
     """What the settings that are `None` in a new `Config` become, where they are used."""
     optimizer = OPTIMIZERS.get(settings["optimizer"], {"learning_rate": OPTIMIZERS["sgd"]["learning_rate"]})
-    return {"model": DEFAULT_MODEL, "activation": "relu"} | _EXGRAD | optimizer
+    of_recipe = {} if settings["applied_recipe"] == "paper" else OF_SHORT_RECIPES
+    return {"model": DEFAULT_MODEL, "activation": "relu", "attack_steps": 10} | _EXGRAD | optimizer | of_recipe
 
 
 def coefficients(settings: Settings, method: "Method") -> tuple[float | None, ...]:
@@ -94,10 +94,12 @@ def ignored(settings: Settings, method: "Method") -> list[str]:
         used.add("match_norm")
     if None in (betas := coefficients(settings, method)):
         used |= {"radius", "response"}
-        if settings["response"] != "adjoint" and settings["precision"] != "bfloat16":
+        if (settings["response"] or usual(settings)["response"]) != "adjoint" and settings["precision"] != "bfloat16":
             used.add("kappa")
     if betas[2] != 0 or (settings["match_norm"] and "match_norm" in used):
         used.add("gamma")
+    if settings["attack"] in ("pgd", "apgd"):
+        used.add("attack_steps")
     if settings["attack"] in ("pgd", "n-fgsm"):
         used.add("step_size")
     return [name for name in CONDITIONAL if name not in used]

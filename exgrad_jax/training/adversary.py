@@ -20,7 +20,7 @@ def make_pgd(components: Components, share: Any = 1.0) -> PGD:
     """The run's PGD, for this share of its epsilon."""
     config = components.config
     step_size = config.step_size and share * config.step_size
-    return PGD(share * config.epsilon, step_size, config.attack_steps, config.norm, components.method.attack_start)
+    return PGD(share * config.epsilon, step_size, config.gradient_steps, config.norm, components.method.attack_start)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from exgrad_jax.method import methods
 from exgrad_jax.method.definition import Method
 from exgrad_jax.method.transform import Attack
 from exgrad_jax.runs import defaults
-from exgrad_jax.runs.config import Config
+from exgrad_jax.runs.config import SETTINGS, Config
 from exgrad_jax.training import optimizers
 
 MakeOptimizer = Callable[[optax.Schedule], optax.GradientTransformation]
@@ -31,7 +31,7 @@ def assemble(config: Config, method: Any = None, optimizer: Any = None, attack: 
     method = methods.load(config.method) if method is None else method
     if not isinstance(method, Method):
         raise ValueError(f"method is a {type(method).__name__}, but must be a Method, as in Method('ours', loss=...).")
-    if unknown := set(method.options) - {field.name for field in dataclasses.fields(Config)}:
+    if unknown := set(method.options) - SETTINGS.keys():
         raise ValueError(f"The option {min(unknown)!r} is no setting of Config. Bind it with functools.partial.")
     config = config.resolved(method)
     loss = functools.partial(method.loss, **{name: getattr(config, name) for name in method.options})

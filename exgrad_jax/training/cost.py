@@ -59,7 +59,7 @@ def quick_images(config: Config, train_images: int, classes: int, test_images: i
 
     It takes ExGrad's work whatever the method, so that the runs of a comparison share their images.
     """
-    training = config.epochs * train_images * (2 * config.attack_steps + 13)
+    training = config.epochs * train_images * (2 * config.gradient_steps + 13)
     fitting = bisect.bisect(range(1, test_images + 1), training / 10, key=lambda images: quick_passes(images, classes))
     return min(max(fitting, _FEWEST_TESTED), test_images)
 

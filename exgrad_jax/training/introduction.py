@@ -53,7 +53,7 @@ def introduce(setup: Setup, console: Console) -> None:
 def _attack_text(config: Config) -> str:
     text = f"{config.attack} at {threat_text(config.norm, config.epsilon)}"
     if is_built_in(config.attack):
-        text += f", {config.attack_steps} step{'s' * (config.attack_steps != 1)}"
+        text += f", {config.gradient_steps} step{'s' * (config.gradient_steps != 1)}"
     return text + (f" of {distance_text(config.step_size)}" if config.step_size else "")
 
 
@@ -61,8 +61,6 @@ def _about_hooks(setup: Setup) -> list[str]:
     given, components, warnings = setup.given or setup.config, setup.components, []
     if components.attack:
         warnings += hooks.attack_doubts(components, components.attack, setup.dataset.image_shape)
-    if given.attack_steps not in (1, Config.attack_steps) and setup.config.attack not in defaults.STEPPED:
-        warnings.append(f"--attack-steps={given.attack_steps} is ignored: only PGD and APGD take it.")
     if setup.config.attack == "n-fgsm" and not defaults.suits_n_fgsm(vars(setup.config)):
         warnings.append(
             "N-FGSM is known to work only with Linf up to 8/255. With a large epsilon its noise wipes out the image. "

@@ -54,7 +54,7 @@ def prepare(key: Hashable, config: Config, peer: str, source: Source, shape: tup
         _profile(lambda: trainer.step(*batch), f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_bytes())["traceEvents"]
     totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
-    trainer.config = trainer.config.updated(attack_steps=config.attack_steps)
+    trainer.config = trainer.config.updated(attack_steps=config.gradient_steps)
     _steps[key] = functools.partial(trainer.step, *batch)
     return max(totals) - totals[0] + 2 * sum(weight.nbytes for weight in trainer.params)
 

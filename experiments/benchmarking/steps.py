@@ -85,7 +85,7 @@ class BareStep:
     def least_seconds(self) -> float:
         """For its convolutions in their direct form, at the rate of a large matrix product of the same precision."""
         config, passes = self.config, self._passes
-        half = {"mixed": 2 * config.attack_steps, "bfloat16": passes}.get(config.precision, 0)
+        half = {"mixed": 2 * config.gradient_steps, "bfloat16": passes}.get(config.precision, 0)
         each = config.batch_size * cost.forward_flops(self._network, self._shape)
         # A GPU's true float32, which the probes need, has a fraction of the rate of its TF32.
         exact = _PROBE_PASSES if config.method == "exgrad" and not config.response and half < passes else 0

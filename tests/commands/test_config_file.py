@@ -34,13 +34,13 @@ def test_a_runs_config_repeats_its_settings_in_a_new_folder(read, tmp_path):
 
 
 def test_another_attack_does_not_inherit_the_single_step_of_n_fgsm(read, tmp_path):
-    write_run(tmp_path, attack="n-fgsm", attack_steps=1)
-    assert read(f"--config={tmp_path}", "--attack=pgd").attack_steps == 10
+    write_run(tmp_path, attack="n-fgsm")
+    assert read(f"--config={tmp_path}", "--attack=pgd").gradient_steps == 10
 
 
 @pytest.mark.parametrize("steps", [3, 10])
 def test_steps_that_a_runs_attack_would_ignore_are_refused(read, tmp_path, steps):
-    write_run(tmp_path, attack="n-fgsm", attack_steps=1)
+    write_run(tmp_path, attack="n-fgsm")
     with pytest.raises(SystemExit, match="needs --attack=pgd"):
         read(f"--config={tmp_path}", f"--attack-steps={steps}")
 

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 
 from exgrad_jax.backend.interrupts import Stopped
@@ -37,7 +35,7 @@ def test_flags_take_several_values(text, axes):
 
 
 def test_every_setting_is_a_flag_of_the_sweep():
-    defaults = {name: value for name, value in dataclasses.asdict(Config()).items() if name not in ("out", "drops")}
+    defaults = {name: value for name, value in Config().settings().items() if name not in ("out", "drops")}
     axes, rest = grid.read_axes([f"{flag(name)}={value}" for name, value in defaults.items()])
     assert not rest and axes.keys() == defaults.keys() and grid.combinations(Config(), axes) == [Config()]
 

@@ -88,7 +88,7 @@ def weighing_one_class(weight):
 )
 def test_a_changed_hook_is_another_run(data, tmp_path, hook, make):
     def set_up(number, out=None):
-        return prepare(runs.config(data, out), tmp_path, **{hook: make(number)})
+        return prepare(runs.config(data, out, attack_steps=None), tmp_path, **{hook: make(number)})
 
     first = set_up(1)
     first.run.write_record(first.record)
@@ -123,7 +123,7 @@ def test_a_changed_hook_is_another_run(data, tmp_path, hook, make):
 )
 def test_a_bad_hook_is_refused_before_anything_is_written(data, tmp_path, objects, settings, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        train(runs.config(data, tmp_path / "run", **settings), **objects)
+        train(runs.config(data, tmp_path / "run", attack_steps=None, **settings), **objects)
     assert not list(tmp_path.iterdir())
 
 
@@ -137,7 +137,7 @@ def test_a_bad_hook_is_refused_before_anything_is_written(data, tmp_path, object
     ],
 )
 def test_a_doubtful_hook_gets_a_warning(data, tmp_path, capsys, objects, warning):
-    introduce(prepare(runs.config(data, tmp_path, learning_rate=0.01, attack_steps=10), **objects), Console())
+    introduce(prepare(runs.config(data, tmp_path, learning_rate=0.01, attack_steps=None), **objects), Console())
     said = " ".join("".join(capsys.readouterr()).split())
     assert warning in said if warning else "Your" not in said
 
@@ -157,7 +157,7 @@ def test_an_attack_that_leaves_the_ball_only_at_some_steps_stops_the_run(data, t
         return jnp.where(is_first_trial, inputs, 1 - inputs)
 
     with pytest.raises(ValueError, match="left the ball.*at step 1,"):
-        train(runs.config(data, tmp_path, method="pgd-at"), attack=attack)
+        train(runs.config(data, tmp_path, method="pgd-at", attack_steps=None), attack=attack)
 
 
 def test_a_loss_costs_a_clean_pass_only_if_it_reads_the_clean_logits():

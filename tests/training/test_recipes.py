@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from exgrad_jax import Config, load_model, train
+from exgrad_jax import PGD, Config, load_model, train
 from exgrad_jax.backend.devices import Devices
 from exgrad_jax.commands import grid, shell
 from exgrad_jax.commands import train as train_command
@@ -18,7 +18,7 @@ from exgrad_jax.training.components import assemble
 from exgrad_jax.training.feed import feed
 from exgrad_jax.training.introduction import introduce
 from exgrad_jax.training.setup import prepare
-from tests import processes, reference, toys
+from tests import hooks, processes, reference, toys
 from tests.training import runs
 from tests.training.test_devices import assert_matches, two_hosts
 from tests.training.test_resume import stop_after
@@ -84,14 +84,14 @@ def test_the_average_follows_the_weights_and_has_its_own_statistics(steps_taken,
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_takes_every_ingredient(method):
     network, weights = tiny()
-    hooks = {
+    components = {
         "attack": "apgd",
         "optimizer": "adamw",
         "learning_rate": 0.03,
         "freeze": "norm",
         "epsilon_warmup": (0, 0.1),
     }
-    whole = trainer(Config(method=method, attack_steps=1, **EVERYTHING, **hooks), network)
+    whole = trainer(Config(method=method, attack_steps=1, **EVERYTHING, **components), network)
     state, step, losses = whole.init(weights), jax.jit(whole.step), []
     for _ in range(100):
         state, metrics = step(state, PIXELS, LABELS)
@@ -151,8 +151,9 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     wanted = Config(
         method="pgd-at", optimizer="muon", schedule="cosine", warmup=0.03, epsilon_warmup=(0, 0.5), epochs=200
     )
-    assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200) == wanted
-    assert paper == Config(epochs=200) != wanted
+    assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200)
+    assert assemble(fast).config == assemble(wanted).config
+    assert assemble(paper).config == assemble(Config(epochs=200)).config
 
 
 @pytest.mark.parametrize(
@@ -175,11 +176,16 @@ def test_a_flag_of_exgrad_is_not_lost_to_the_recipes_method(monkeypatch, word, s
 
 @pytest.mark.parametrize(
     ("words", "attack", "steps"),
-    [([], "n-fgsm", 1), (["--attack-steps=3"], "pgd", 3), (["--attack=pgd"], "pgd", 2), (["--attack=apgd"], "apgd", 2)],
+    [
+        ([], "n-fgsm", None),
+        (["--attack-steps=3"], "pgd", 3),
+        (["--attack=pgd"], "pgd", 2),
+        (["--attack=apgd"], "apgd", 2),
+    ],
 )
 def test_the_fast_recipes_attack_follows_the_users_flags_and_not_the_presets(words, attack, steps):
     (config,) = grid.combinations(Config(attack_steps=7), grid.read_axes(["--recipe=fast", *words])[0])
-    assert (config.attack, config.attack_steps) == (attack, steps)
+    assert (config.attack, assemble(config).config.attack_steps) == (attack, steps)
 
 
 @pytest.mark.parametrize(
@@ -199,18 +205,49 @@ def test_the_fast_recipe_takes_one_step_only_against_a_small_linf_threat_whereve
         *grid.combinations(Config(), axes, threat),
         *grid.combinations(Config(**threat), {}, {"recipe": "fast"}),
     ]
-    assert [(config.attack, config.attack_steps) for config in configs] == [(attack, 2 if attack == "pgd" else 1)] * 4
+    assert [(config.attack, config.gradient_steps) for config in configs] == [(attack, 2 if attack == "pgd" else 1)] * 4
 
 
-def test_n_fgsm_is_one_run_whatever_the_steps_and_warns_only_of_the_users_own(tmp_path, capsys):
+def test_n_fgsm_is_one_run_whatever_the_steps():
     axes, _ = grid.read_axes(["--attack", "pgd", "n-fgsm", "--attack-steps", "3", "5"])
     assert [config.attack for config in grid.distinct(grid.combinations(Config(), axes))] == ["pgd", "pgd", "n-fgsm"]
-    for settings, warned in (({}, False), ({"attack_steps": 3}, True)):
-        setup = prepare(dataclasses.replace(Config(recipe="fast", out=tmp_path), **settings))
-        introduce(setup, Console())
-        assert (
-            setup.config.attack_steps == 1 and ("only PGD and APGD take it" in "".join(capsys.readouterr())) == warned
-        )
+
+
+@pytest.mark.parametrize("steps", [1, 10])
+def test_steps_are_refused_however_the_attack_that_ignores_them_arrives(tmp_path, steps):
+    with pytest.raises(ValueError, match=f"--attack-steps={steps} would be ignored"):
+        dataclasses.replace(Config(recipe="fast"), attack_steps=steps)
+    with pytest.raises(ValueError, match=f"--attack-steps={steps} would be ignored"):
+        prepare(Config(attack_steps=steps, out=tmp_path), attack=PGD(8 / 255))
+
+
+@pytest.mark.parametrize("recipe", ["fast", "finetune"])
+@pytest.mark.parametrize(
+    ("choice", "wanted"),
+    [
+        ({"method": "exgrad"}, {"radius": 0.8, "response": "adjoint"}),
+        ({"method": "tests.hooks:MART_EXGRAD"}, {"radius": 0.8, "response": "adjoint"}),
+        ({"method": "tests.hooks:MART"}, {"radius": None, "response": None}),
+        ({"attack": "pgd"}, {"attack_steps": 2}),
+        ({"attack": "n-fgsm"}, {"attack_steps": None}),
+        ({"attack": "tests.hooks:small_pgd"}, {"attack_steps": None}),
+    ],
+)
+def test_a_recipes_defaults_reach_a_method_or_attack_whenever_it_is_chosen(data, tmp_path, recipe, choice, wanted):
+    usual = {"recipe": recipe, "model": runs.MODEL, "data": str(data), "out": tmp_path}
+    objects = {hook: vars(hooks).get(name.partition(":")[2], name) for hook, name in choice.items()}
+    setups = (
+        prepare(Config(**usual, **choice)),
+        prepare(dataclasses.replace(Config(**usual), **choice)),
+        prepare(Config(**usual), **objects),
+    )
+    assert [{name: setup.record.to_json()[name] for name in wanted} for setup in setups] == [wanted] * 3
+
+
+def test_the_probes_step_is_refused_under_a_recipes_adjoint():
+    with pytest.raises(ValueError, match="--kappa=0.2 would be ignored"):
+        Config(recipe="fast", kappa=0.2)
+    assert assemble(Config(recipe="fast", kappa=0.2, response="probe")).config.kappa == 0.2
 
 
 @pytest.mark.parametrize(
@@ -271,7 +308,8 @@ def test_none_for_a_setting_with_a_default_is_the_same_as_leaving_it_out(recipe,
 )
 def test_a_sweep_over_none_loses_no_run_to_the_recipe(words, name, values):
     axes, _ = grid.read_axes(["--recipe=fast", *words.split()])
-    assert [getattr(config, name) for config in grid.distinct(grid.combinations(Config(), axes))] == values
+    configs = grid.distinct(grid.combinations(Config(), axes))
+    assert [getattr(assemble(config).config, name) for config in configs] == values
 
 
 def test_a_recipe_that_could_change_nothing_is_refused():
