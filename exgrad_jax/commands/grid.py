@@ -72,7 +72,7 @@ def read_file(name: str | None, flags: Iterable[str]) -> dict[str, Any]:
             raise ValueError(f"--config={name} has the unknown key {key!r}. `exgrad train --help` lists the settings.")
         if isinstance(value, str) and _TYPES[key] in (float, float | None):
             settings[key] = shell.number(value)  # TOML has no fractions, so "8/255" is text
-    return settings
+    return {"recipe": "paper"} | settings
 
 
 def combinations(
@@ -86,7 +86,9 @@ def combinations(
     names, configs, file = sorted(axes, key=lambda name: name == "seed"), [], file or {}
     for row, values in itertools.product(rows, itertools.product(*(axes[name] for name in names))):
         configs.append(_config(preset, file, {**row, **dict(zip(names, values, strict=True))}))
-    if file:  # the flags may choose another method than the file's, which need not use all its settings
+    # The flags may choose another method than the file's, which need not use all its settings. Code that a flag has
+    # replaced is never imported.
+    if file and (is_built_in(str(file.get("method"))) or "method" not in axes):
         check_used(file, [*configs, _config(preset, file, {})])
     return configs
 
@@ -113,7 +115,7 @@ def run_key(config: Config) -> str:
 
 
 def _config(preset: Config, file: Settings, given: Settings) -> Config:
-    """The first pass finds the run's norm, optimizer and schedule. The second leaves out values meant for others."""
+    """The first pass makes the run's choices, such as its norm. The second leaves out values meant for others."""
     chosen = vars(preset) | _layered(preset, file, given)
     stale = _stale({"schedule": preset.schedule} | defaults.with_recipe(file), chosen)
     file = {name: value for name, value in file.items() if name not in stale}
@@ -123,16 +125,16 @@ def _config(preset: Config, file: Settings, given: Settings) -> Config:
 
 
 def _layered(preset: Config, file: Settings, given: Settings) -> dict[str, Any]:
-    if "recipe" not in given:
+    if given.get("recipe") in (None, file.get("recipe")):
         return defaults.with_recipe({**file, **given}, vars(preset))
     # The paper's recipe lists no settings, but must replace the same ones in the file as the others do.
-    replaced = "recipe", *defaults.RECIPES["fast"], *defaults.OF_SHORT_RECIPES
+    replaced = "recipe", *defaults.RECIPES["fast"], *defaults.LEFT_OPEN
     kept = {name: value for name, value in file.items() if name not in replaced}
     return kept | defaults.with_recipe(given, vars(preset) | defaults.with_recipe(file, vars(preset)))
 
 
 def _stale(layer: Settings, chosen: Settings) -> set[str]:
-    """The settings that `layer` meant for a norm, an optimizer or a schedule other than the chosen one."""
+    """The settings that `layer` meant for a norm, an attack, an optimizer or a schedule other than the chosen one."""
     changed = (choice for choice in defaults.DEPENDENT if choice in layer and layer[choice] != chosen[choice])
     return {name for choice in changed for name in defaults.DEPENDENT[choice]}
 

@@ -35,14 +35,15 @@ class _FromGiven(type):
     """Applies the recipe, and refuses settings that would be ignored. Both need to know which ones the user gave."""
 
     def __call__(cls, **given: Any) -> Any:
-        is_copy = len(given) >= len(dataclasses.fields(Config))  # `dataclasses.replace` passes every field
-        if is_copy and given.get("recipe", "paper") != "paper":
+        applied = given.get("applied_recipe")  # only a copy has one: `dataclasses.replace` passes every field
+        if applied and given.pop("recipe", applied) != applied:
             raise ValueError("A recipe has no setting left to choose here. Use Config(recipe=...), not replace.")
         config = super().__call__(**defaults.with_recipe(given))
+        # Until a method is named, `train` may yet be given one that uses these.
+        given |= {} if "method" in given else dict.fromkeys(("gamma", "trades_lambda"))
         # Loading a method loads JAX, which `--help` and reports do without. The user's own is checked by `train`.
-        if is_built_in(config.method) and any(defaults.is_set(name, getattr(config, name)) for name in CONDITIONAL):
-            config = config.without_ignored(methods.load(config.method))
-            check_used(given, [config])
+        if is_built_in(config.method) and any(defaults.is_set(name, given.get(name)) for name in CONDITIONAL):
+            check_used(given, [config.without_ignored(methods.load(config.method))])
         return config
 
 
@@ -270,6 +271,8 @@ class Config(metaclass=_FromGiven):
         return {name: value for name, value in settings if value not in (None, usual[name]) and name not in INCIDENTAL}
 
 
+# Within the class, this would become the default of the argument.
+Config.recipe = property(lambda config: config.applied_recipe)  # type: ignore[attr-defined]
 SETTINGS = {field.name: field.type for field in dataclasses.fields(Config) if field.name != "applied_recipe"}
 
 

@@ -19,7 +19,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"optimizer": "scaled-adamw", "schedule": "cosine", "warmup": 0.1},
 }
 # The defaults of both short recipes for PGD, APGD and ExGrad. They wait until the run's attack and method are known.
-OF_SHORT_RECIPES = {"attack_steps": 2, "radius": 0.8, "response": "adjoint"}
+_OF_SHORT_RECIPES = {"attack_steps": 2, "radius": 0.8, "response": "adjoint"}
+LEFT_OPEN = (*_OF_SHORT_RECIPES, "step_size")  # a recipe resets these too, since they were for another attack or method
 OPTIMIZERS = {
     "sgd": {"learning_rate": 0.1, "weight_decay": 5e-4, "momentum": 0.9},
     "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
@@ -41,6 +42,7 @@ CONDITIONAL = {
 # The settings whose values suit only one choice of another setting.
 DEPENDENT = {
     "norm": ("epsilon", "step_size"),
+    "attack": ("step_size",),
     "optimizer": tuple(OPTIMIZERS["sgd"]),
     "schedule": ("drops", "drop_factor"),
 }
@@ -56,7 +58,7 @@ def with_recipe(given: Settings, beneath: Settings | None = None) -> dict[str, A
         raise ValueError(f"--recipe={name} must be one of {', '.join(RECIPES)}.")
     if name == "paper":
         return given
-    recipe = RECIPES[name] | dict.fromkeys(OF_SHORT_RECIPES) | {"applied_recipe": name}
+    recipe = RECIPES[name] | dict.fromkeys(LEFT_OPEN) | {"applied_recipe": name}
     if any(given.get(option) is not None for option in _IMPLY_EXGRAD):
         recipe["method"] = "exgrad"
     if (recipe | given)["optimizer"] != (beneath or {}).get("optimizer"):
@@ -77,7 +79,7 @@ def suits_n_fgsm(settings: Settings) -> bool:
 def usual(settings: Settings) -> dict[str, Any]:
     """What the settings that are `None` in a new `Config` become, where they are used."""
     optimizer = OPTIMIZERS.get(settings["optimizer"], {"learning_rate": OPTIMIZERS["sgd"]["learning_rate"]})
-    of_recipe = {} if settings["applied_recipe"] == "paper" else OF_SHORT_RECIPES
+    of_recipe = {} if settings["applied_recipe"] == "paper" else _OF_SHORT_RECIPES
     return {"model": DEFAULT_MODEL, "activation": "relu", "attack_steps": 10} | _EXGRAD | optimizer | of_recipe
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from exgrad_jax import Config
@@ -56,6 +58,10 @@ def test_steps_that_a_runs_attack_would_ignore_are_refused(read, tmp_path, steps
         ("learning_rate = 0.003", "--optimizer=adamw", {"optimizer": "adamw", "learning_rate": 0.003}),
         ("drops = [0.5, 0.9]", "--recipe=fast", {"recipe": "fast"}),
         ("drops = [0.5, 0.9]", "--recipe=paper", {"drops": (0.5, 0.9)}),
+        ('step_size = "2/255"', "--recipe=fast", {"recipe": "fast"}),
+        ('attack = "n-fgsm"\nstep_size = "9/255"', "--attack=pgd", {}),
+        ('recipe = "fast"\nradius = 1.2', "--recipe=fast", {"recipe": "fast", "radius": 1.2}),
+        ("radius = 1.2", "--recipe=paper", {"radius": 1.2}),
         ('recipe = "finetune"', "--recipe=fast", {"recipe": "fast"}),
         ('recipe = "fast"\nseed = 3', "--recipe=paper", {"seed": 3}),
         ('method = "pgd-at"', "--recipe=fast --radius=1.2", {"recipe": "fast", "method": "exgrad", "radius": 1.2}),
@@ -66,8 +72,16 @@ def test_a_file_keeps_only_what_suits_the_flags_choices(read, tmp_path, text, fl
     assert read(f"--config={tmp_path / 'run.toml'}", *flags.split()) == Config(**wanted)
 
 
+@pytest.mark.parametrize("own", ["python:ours", "absent_module:OURS"])
+def test_a_runs_own_method_is_not_imported_when_a_flag_replaces_it(read, tmp_path, own):
+    path = write_run(tmp_path, radius=1.2).path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"method": own}))
+    assert read(f"--config={path}", "--method=awp").method == "awp"
+    assert read(f"--config={path}", "--method=tests.hooks:MART_EXGRAD").radius == 1.2
+
+
 def test_the_papers_recipe_undoes_a_runs_fast_one(read, tmp_path):
-    write_run(tmp_path, recipe="fast")
+    write_run(tmp_path, recipe="fast", step_size=9 / 255)
     assert read(f"--config={tmp_path}", "--recipe=paper") == Config(model="small-cnn", epochs=4, precision="float32")
 
 

@@ -244,6 +244,14 @@ def test_a_recipes_defaults_reach_a_method_or_attack_whenever_it_is_chosen(data,
     assert [{name: setup.record.to_json()[name] for name in wanted} for setup in setups] == [wanted] * 3
 
 
+@pytest.mark.parametrize(("method", "setting"), [("awp", "gamma"), ("trades", "trades_lambda")])
+def test_a_setting_waits_for_a_method_that_comes_later(tmp_path, method, setting):
+    config = Config(recipe="fast", out=tmp_path, **{setting: 0.02})
+    assert prepare(config, method=method).record.to_json()[setting] == 0.02
+    with pytest.raises(ValueError, match="=0.02 would be ignored"):
+        prepare(config)
+
+
 def test_the_probes_step_is_refused_under_a_recipes_adjoint():
     with pytest.raises(ValueError, match="--kappa=0.2 would be ignored"):
         Config(recipe="fast", kappa=0.2)
@@ -314,8 +322,9 @@ def test_a_sweep_over_none_loses_no_run_to_the_recipe(words, name, values):
 
 def test_a_recipe_that_could_change_nothing_is_refused():
     assert dataclasses.replace(Config(recipe="fast"), seed=1) == Config(recipe="fast", seed=1)
-    with pytest.raises(ValueError, match="no setting left"):
-        dataclasses.replace(Config(), recipe="fast")
+    for old, new in (("paper", "fast"), ("fast", "paper"), ("fast", "finetune")):
+        with pytest.raises(ValueError, match="no setting left"):
+            dataclasses.replace(Config(recipe=old), recipe=new)
 
 
 @pytest.mark.parametrize(
