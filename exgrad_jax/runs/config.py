@@ -178,7 +178,7 @@ class Config(metaclass=_FromGiven):
     distributed: str | None = None
     """auto joins the hosts of a TPU pod or MPI job; HOST:PORT,COUNT,INDEX joins by hand. srun needs neither."""
 
-    # No flag. `train` may be given another method or attack, and these still take their defaults from the recipe.
+    # Remembers the recipe, so that a method or attack passed later to `train` still gets its defaults. It is no flag.
     applied_recipe: tyro.conf.Suppress[str] = dataclasses.field(default="paper", repr=False)
 
     def __post_init__(self, recipe: str) -> None:
@@ -228,7 +228,7 @@ class Config(metaclass=_FromGiven):
 
     @property
     def gradient_steps(self) -> int:
-        """Of the training attack. The user's own is taken to need as many as PGD."""
+        """How many steps the training attack takes. For the user's own attack, we assume PGD's default."""
         if self.attack == "n-fgsm":
             return 1
         return defaults.usual(vars(self))["attack_steps"] if self.attack_steps is None else self.attack_steps
@@ -271,7 +271,7 @@ class Config(metaclass=_FromGiven):
         return {name: value for name, value in settings if value not in (None, usual[name]) and name not in INCIDENTAL}
 
 
-# Within the class, this would become the default of the argument.
+# `dataclasses.replace` reads this attribute. Inside the class, a property would become the default of `recipe=`.
 Config.recipe = property(lambda config: config.applied_recipe)  # type: ignore[attr-defined]
 SETTINGS = {field.name: field.type for field in dataclasses.fields(Config) if field.name != "applied_recipe"}
 

@@ -74,7 +74,10 @@ def test_mixed_precision_rounds_the_products_and_not_the_pixels(tmp_path):
     ids=str,
 )
 def test_a_setting_that_would_be_ignored_is_refused(settings, tmp_path):
-    with pytest.raises(ValueError, match=f"--{list(settings)[-1].replace('_', '-')}=.* would be ignored"):
+    message = f"--{list(settings)[-1].replace('_', '-')}=.* would be ignored"
+    with pytest.raises(ValueError, match=message):
+        Config(**{"method": "exgrad"} | settings)
+    with pytest.raises(ValueError, match=message):
         train(Config(out=tmp_path / "run", **settings))
     assert not list(tmp_path.iterdir())
 

@@ -153,7 +153,7 @@ def test_flags_override_the_recipe_even_with_the_papers_value(monkeypatch):
     )
     assert given[0] == fast == Config(recipe="fast", attack_steps=10, epochs=200)
     assert assemble(fast).config == assemble(wanted).config
-    assert assemble(paper).config == assemble(Config(epochs=200)).config
+    assert paper == Config(epochs=200, attack_steps=10) != wanted
 
 
 @pytest.mark.parametrize(
