@@ -19,6 +19,9 @@ from exgrad_jax.training import cost, freezing, hooks
 from exgrad_jax.training.feed import extra_places
 from exgrad_jax.training.setup import Setup
 
+# In FLOP for one forward pass over every batch. Counting the passes means tracing a step, which a short run can skip.
+_SURELY_SHORT = 1e12
+
 
 def introduce(setup: Setup, console: Console) -> None:
     config, record, dataset, say = setup.config, setup.record, setup.dataset, console.say
@@ -95,20 +98,28 @@ def _about_model(setup: Setup) -> list[str]:
 def _about_speed(setup: Setup) -> list[str]:
     if not setup.devices.is_cpu:
         return []
-    record, install = setup.record, 'pip install "jax[cuda13]", or "jax[cuda12]" for a driver before version 580'
+    install = 'pip install "jax[cuda13]", or "jax[cuda12]" for a driver before version 580'
     warnings = [f"This machine has an {gpu}, but JAX is not using it. Run {install}." for gpu in nvidia_gpus()[:1]]
     if jax.local_device_count() == 1 < cores.usable_cores() and not cores.requested:
         warnings.append("To use every core at full rate, call exgrad_jax.use_all_cores() right after your imports.")
-    flops = cost.forward_flops(setup.network, record.dataset.image_shape)
-    # Counting the passes means tracing a step, which a run that is surely short can do without.
-    if flops * setup.total_steps * record.images_per_step > 1e12:
-        seconds = rough_seconds(flops * cost.training_passes(setup.components, record))
-        if seconds > 3600:
-            warnings.append(
-                f"On this CPU the run will take roughly {duration(seconds)}. This one finishes in minutes:\n  "
-                + _small_command(setup)
-            )
     return warnings
+
+
+def warn_if_long(setup: Setup, steps_taken: int, console: Console) -> None:
+    """Says so if the steps that are left would keep a CPU busy for over an hour."""
+    if not setup.devices.is_cpu:
+        return
+    record, steps_left = setup.record, setup.total_steps - steps_taken
+    flops = cost.forward_flops(setup.network, record.dataset.image_shape)
+    if flops * steps_left * record.images_per_step <= _SURELY_SHORT:
+        return
+    seconds = rough_seconds(flops * cost.training_passes(setup.components, record)) * steps_left / setup.total_steps
+    if seconds > 3600:
+        what = "the rest of the run" if steps_taken else "the run"
+        console.warn(
+            f"On this CPU {what} will take roughly {duration(seconds)}. This one finishes in minutes:\n  "
+            + _small_command(setup)
+        )
 
 
 def _small_command(setup: Setup) -> str:

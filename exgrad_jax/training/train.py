@@ -32,7 +32,7 @@ from exgrad_jax.runs.results import own_evaluations
 from exgrad_jax.training import cost, resuming
 from exgrad_jax.training.components import MakeOptimizer
 from exgrad_jax.training.feed import device_augmentations
-from exgrad_jax.training.introduction import introduce
+from exgrad_jax.training.introduction import introduce, warn_if_long
 from exgrad_jax.training.loop import Loop, OnEpoch
 from exgrad_jax.training.setup import Setup, prepare
 from exgrad_jax.training.state import TrainState, from_checkpoint, with_keys, without_keys
@@ -131,6 +131,7 @@ def _train(
     if loop.steps_taken:
         console.say(f"Going on from step {loop.steps_taken:,} of {setup.total_steps:,}.")
     if loop.steps_taken < setup.total_steps:
+        warn_if_long(setup, loop.steps_taken, console)
         console.say("Compiling the step...")
         pixels = jax.ShapeDtypeStruct((size, *setup.dataset.image_shape), np.uint8, sharding=devices.split)
         labels = jax.ShapeDtypeStruct((size,), np.int32, sharding=devices.split)

@@ -14,7 +14,7 @@ from exgrad_jax.data.dataset import Split
 from exgrad_jax.runs import metrics
 from exgrad_jax.training import cost
 from exgrad_jax.training.feed import feed
-from exgrad_jax.training.introduction import introduce
+from exgrad_jax.training.introduction import introduce, warn_if_long
 from exgrad_jax.training.setup import prepare
 from experiments import cifar10
 from tests import toys
@@ -92,11 +92,15 @@ def test_a_cpu_is_told_how_long_the_preset_takes_and_of_an_idle_gpu(tmp_path, mo
     monkeypatch.setattr(devices, "_usual_rate", lambda: 0.75e11)
     images, labels = np.zeros((3000, 32, 32, 3), np.uint8), np.arange(3000) % 10
     arrays = {"x_train": images, "y_train": labels, "x_test": images[:10], "y_test": labels[:10]}
-    introduce(prepare(dataclasses.replace(cifar10.PRESET, out=tmp_path / "run"), data=arrays), Console())
+    setup = prepare(dataclasses.replace(cifar10.PRESET, out=tmp_path / "run"), data=arrays)
+    introduce(setup, Console())
+    warn_if_long(setup, 0, Console())
     shown = capsys.readouterr().out
     assert "roughly 3 days" in shown  # 200 epochs x 2,688 images x 33 passes x 1.69 GFLOP, at 100 GFLOP/s
     assert "--model=small-cnn --epochs=2" in shown
     assert "NVIDIA H100, but JAX is not using it" in shown
+    warn_if_long(setup, setup.total_steps - 21, Console())  # the last epoch takes 25 minutes
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

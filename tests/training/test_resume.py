@@ -16,7 +16,7 @@ from exgrad_jax.cli import main
 from exgrad_jax.runs import checkpoints
 from exgrad_jax.runs.checkpoints import Checkpoint, Checkpoints
 from exgrad_jax.runs.folder import Run
-from exgrad_jax.training import schedules
+from exgrad_jax.training import introduction, schedules
 from exgrad_jax.training.setup import prepare
 from tests import processes, toys
 from tests.training import runs
@@ -48,9 +48,12 @@ def test_an_early_best_survives_a_resume_and_a_damaged_checkpoint(data, unbroken
     newest = tmp_path / "checkpoints" / "epoch-0002-step-000001"
     for path in (path for path in newest.rglob("*") if path.is_file()):
         path.write_bytes(path.read_bytes()[:-9])
+    monkeypatch.setattr(introduction, "_SURELY_SHORT", 0)
+    monkeypatch.setattr(introduction, "rough_seconds", lambda flops: 16 * 3600)  # an hour a step
     run = train(runs.config(data, tmp_path))
     shown = capsys.readouterr().out
     assert f"{newest} is damaged" in shown and "Going on from step 8 " in shown
+    assert "the rest of the run will take roughly 8 hours" in shown
     assert (newest.parent / f"damaged-1-{newest.name}").is_dir()
     assert run.results()["checkpoint"] == "epoch-0001"
     assert [line["loss"] for line in run.metrics()] == [line["loss"] for line in unbroken.metrics()]
