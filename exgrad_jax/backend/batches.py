@@ -46,10 +46,11 @@ def lane_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` for the programs of a lane, which is one of the batches that an evaluation attacks side by side.
 
     On a CPU a lane has a core to itself, so threads within its loops would only contend.
-    On a GPU its programs are deterministic, since an attack is run again to recover the images behind its verdicts.
+    On a GPU its programs are repeatable, since an attack is run again to recover the images behind its verdicts.
+    They stay tuned, because AutoAttack is slower without that.
     """
     on_cpu = COMPILER_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    on_others = processor.DETERMINISTIC if jax.default_backend() == "gpu" else None
+    on_others = processor.REPEATABLE if jax.default_backend() == "gpu" else None
     return jax.jit(function, compiler_options=on_cpu if processor.is_cpu() else on_others, **options)
 
 

@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 
-DETERMINISTIC: dict[str, Any] = {"xla_gpu_deterministic_ops": True}  # compiler options
+# Compiler options for a GPU. With the first, a program gives the same result each time it runs. But XLA reuses the
+# algorithms that it tuned for the process's earlier programs, so only the second makes every process agree.
+REPEATABLE: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
+DETERMINISTIC = REPEATABLE | {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 as_written = jax.make_user_context(False)  # if true, programs take an accelerator's plain form on a CPU too
 
 
