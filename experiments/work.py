@@ -40,7 +40,7 @@ OURS = (
     Point("strided-wrn-16-3, Muon, 24 epochs (quick, 1 seed, 10,000 images)", 0.7204, 41.44),
     Point("strided-wrn-16-4, SGD, 30 epochs (quick, 1 seed, 10,000 images)", 1.5434, 40.16),
     Point("strided-wrn-16-4, Muon, 34 epochs (quick, 1 seed, 10,000 images)", 1.8333, 42.17),
-    Point("strided-wrn-16-4, Muon, IDBH, 39 epochs (quick, 1 seed, 10,000 images)", 2.103, 46.28),
+    Point("strided-wrn-16-4, Muon, IDBH, 39 epochs (quick, 2 seeds, 10,000 images)", 2.103, 45.14),
 )
 # The accuracies are their authors', under AutoAttack. The work is our arithmetic.
 PUBLISHED = (
