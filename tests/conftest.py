@@ -26,6 +26,12 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("gpu") and item.get_closest_marker("cpu"):
+            item.add_marker(pytest.mark.skip(reason="it is about the CPU"))
+
+
 @pytest.fixture(scope="module")
 def optimised():
     import jax

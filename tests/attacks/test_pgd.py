@@ -80,6 +80,7 @@ def test_the_result_carries_no_gradient():
     assert not jax.grad(lambda x: PGD()(linear, x, KEY).sum())(jnp.asarray(X)).any()
 
 
+@pytest.mark.cpu
 def test_a_convolution_that_is_slow_in_a_cpu_loop_is_unrolled_there():
     def attack(x, dilation=(2, 2)):
         def loss(z):

@@ -13,6 +13,8 @@ from exgrad_jax.backend import as_written
 from exgrad_jax.backend.cores import usable_cores
 from tests import processes, toys
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.mark.parametrize(
     ("membership", "files", "cores"),

@@ -6,6 +6,7 @@ import pytest
 from exgrad_jax.backend import Window, as_written, chunks, convolve, processor
 from exgrad_jax.backend.programs import equations, is_slow_in_cpu_loop
 
+pytestmark = pytest.mark.cpu
 ONE = ((1, 1), (1, 1))
 
 

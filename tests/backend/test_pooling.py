@@ -8,6 +8,8 @@ from jax import lax
 from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.backend.programs import equations
 
+pytestmark = pytest.mark.cpu
+
 
 def is_rewritten(function, images):
     program = jax.make_jaxpr(with_fast_convolutions(function))(images)

@@ -9,6 +9,7 @@ from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.backend.programs import equations, is_slow_in_cpu_loop
 from tests.toys import assert_close, batch
 
+pytestmark = pytest.mark.cpu
 X, Y = batch(count=4, side=15)
 
 

@@ -56,5 +56,6 @@ def compare():
     print("compared")
 
 
+@pytest.mark.cpu
 def test_replicas_match_one_device():
     assert "compared" in processes.call(compare, devices=4)
