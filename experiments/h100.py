@@ -16,6 +16,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from exgrad_jax.backend import processor
 from exgrad_jax.models.building import make_network
 from exgrad_jax.runs.config import Config
 from exgrad_jax.training.components import assemble
@@ -64,7 +65,10 @@ def measure(config: Config, devices: list[jax.Device]) -> list[str]:
     kinds = ((128, 32, 32, 3), jnp.uint8), ((128,), jnp.int32)
     batch = [jax.ShapeDtypeStruct(*kind, sharding=split) for kind in kinds]
     step = jax.jit(trainer.step, out_shardings=copied, donate_argnums=0)
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(processor, "has_fast_tf32", lambda: True),
+    ):
         compiled = step.lower(state, *batch).compile({"xla_gpu_autotune_level": 0})  # type: ignore[dict-item]
     memory, counts = compiled.memory_analysis(), traffic(compiled.as_text() or "")
     peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # type: ignore[union-attr]

@@ -17,6 +17,11 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu" and not as_written.value
 
 
+def has_fast_tf32() -> bool:
+    """Whether TF32 products are several times as fast as float32's: on NVIDIA's A100, H100, B200 and their kin."""
+    return str(getattr(jax.local_devices()[0], "compute_capability", "")) in ("8.0", "9.0", "10.0", "10.3")
+
+
 @functools.cache
 def cpu_has_bfloat16() -> bool:
     """Whether it has instructions for bfloat16 products. Elsewhere they would take twice the time of float32's."""

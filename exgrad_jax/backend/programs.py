@@ -52,12 +52,18 @@ def short_float(jaxpr: core.Jaxpr) -> str | None:
 def coarse_product(jaxpr: core.Jaxpr) -> str | None:
     """Names the first product of a program that an accelerator may round below float32, if there is one."""
     for equation in equations(jaxpr):
-        if equation.primitive.name in PRODUCTS:
-            precision = equation.params["precision"]
-            for side in precision if isinstance(precision, tuple) else (precision,):
-                if side not in _FULL_PRECISION:
-                    return f"a product of precision {side}"
+        if is_coarse_product(equation.primitive, equation.params):
+            return f"a product of precision {_coarse_sides(equation.params['precision'])[0]}"
     return None
+
+
+def is_coarse_product(primitive: core.Primitive, params: dict[str, Any]) -> bool:
+    return primitive.name in PRODUCTS and bool(_coarse_sides(params["precision"]))
+
+
+def _coarse_sides(precision: Any) -> list[Any]:
+    sides = precision if isinstance(precision, tuple) else (precision,)
+    return [side for side in sides if side not in _FULL_PRECISION]
 
 
 def is_slow_in_cpu_loop(jaxpr: core.Jaxpr) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from exgrad_jax.attacks.classifier import margins
-from exgrad_jax.backend import with_fast_convolutions
+from exgrad_jax.backend import differences, processor, with_fast_convolutions
 from exgrad_jax.backend.programs import coarse_product, short_float
 from exgrad_jax.method.objective import Objective, class_numbers
 from exgrad_jax.method.trees import Tree, combine, widen
@@ -25,18 +25,29 @@ _SCALE_FLOOR = 1e-6
 
 
 def probe_program(objective: Objective, params: Tree, inputs: jax.Array, response: Response) -> ClosedJaxpr | None:
-    """The logits as a program of the parameters, at the highest precision; `None` if the adjoint is to be used."""
+    """The logits as a program of the parameters; `None` if the adjoint is to be used.
+
+    It is at the highest precision, unless it is faster to leave it as written and take `differences`.
+    """
+
+    def trace() -> ClosedJaxpr:
+        return jax.make_jaxpr(lambda p: objective(p, inputs).logits)(params)
+
     if response == "adjoint":
         return None
     with jax.default_matmul_precision("highest"):
-        program = jax.make_jaxpr(lambda p: objective(p, inputs).logits)(params)
+        program = trace()
     cause = short_float(program.jaxpr) or coarse_product(program.jaxpr)
     if cause and response == "probe":
         raise ValueError(
             f"response='probe' needs float32 throughout, but loss_fn has {cause}, whose rounding would swamp the "
             "probes' differences. Use response='adjoint', or keep 16 bits to attack_loss_fn."
         )
-    return None if cause else program
+    if cause:
+        return None
+    if processor.has_fast_tf32() and differences.can_anchor((as_written := trace()).jaxpr):
+        return as_written
+    return program
 
 
 @jax.named_scope("probe")  # for profiles
@@ -45,16 +56,21 @@ def probe(
 ) -> tuple[jax.Array, jax.Array]:
     """(a, b) for the whole batch, from a virtual step along each candidate. One that is `None` gives zero."""
     used = [i for i, candidate in enumerate(candidates) if candidate is not None]
-    # The first row is no step at all, so that the margin before a step is rounded exactly like those after.
-    moves = np.vstack([np.zeros(3), np.eye(3)[used]]).astype(np.float32)
+    moves = -step * np.vstack([np.zeros(3), np.eye(3)[used]]).astype(np.float32)
 
-    def logits_after(move: jax.Array) -> jax.Array:
-        moved = combine([1, *move], [params, *candidates])
-        run = with_fast_convolutions(jax.core.eval_jaxpr, exact=True)
-        return run(program.jaxpr, program.consts, *jax.tree.leaves(moved))[0]
+    def logits_at(*weights: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *weights)[0]
 
-    # A loop, since vmap over the weights would turn each convolution into a grouped one, which is several times slower.
-    logits = jax.lax.map(logits_after, -step * moves)
+    def after_each(moves: jax.Array, run: Callable[..., jax.Array]) -> jax.Array:
+        # A loop, since vmap over the weights would make each convolution a grouped one, which is several times slower.
+        return jax.lax.map(lambda move: run(*jax.tree.leaves(combine([1, *move], [params, *candidates]))), moves)
+
+    if coarse_product(program.jaxpr):
+        unmoved, nearby = differences.anchored(logits_at, *jax.tree.leaves(params))
+        logits = jnp.concatenate([unmoved[None], after_each(moves[1:], nearby)])
+    else:
+        # The first move is none at all, so that the margin before a step is rounded exactly like those after.
+        logits = after_each(moves, with_fast_convolutions(logits_at, exact=True))
     scaled = margins(logits, class_numbers(objective.labels))
     scale = _scales(logits[0], objective)
     changes = iter((scaled[1:] - scaled[0]) / scale)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from exgrad_jax.backend import processor
 from exgrad_jax.backend.devices import Devices, product_rate
 from exgrad_jax.imports import TIMM
 from exgrad_jax.models.building import make_network
@@ -87,8 +88,9 @@ class BareStep:
         config, passes = self.config, self._passes
         half = {"mixed": 2 * config.gradient_steps, "bfloat16": passes}.get(config.precision, 0)
         each = config.batch_size * cost.forward_flops(self._network, self._shape)
-        # A GPU's true float32, which the probes need, has a fraction of the rate of its TF32.
-        exact = _PROBE_PASSES if config.method == "exgrad" and not config.response and half < passes else 0
+        # Probes that are not taken as differences in TF32 need true float32, which may have a fraction of the rate.
+        has_probes = config.method == "exgrad" and not config.response and half < passes
+        exact = _PROBE_PASSES if has_probes and not processor.has_fast_tf32() else 0
         kinds = (
             (passes - half - exact, jnp.float32, None),
             (half, jnp.bfloat16, None),

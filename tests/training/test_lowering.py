@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from exgrad_jax import Config
+from exgrad_jax.backend import processor
 from exgrad_jax.models.building import make_network
 from exgrad_jax.training.components import assemble
 from exgrad_jax.training.cost import passes_per_step
@@ -24,7 +25,12 @@ def lower(config, platform):
     step = TrainStep(assemble(config), network, 100, ("crop", "flip"))
     state = jax.eval_shape(lambda: step.init(network.init()))
     batch = jax.ShapeDtypeStruct((BATCH, 32, 32, 3), jnp.uint8), jax.ShapeDtypeStruct((BATCH,), jnp.int32)
-    with mock.patch.object(jax, "default_backend", lambda: platform):
+    is_h100 = platform == "h100"
+    platform = "cuda" if is_h100 else platform
+    with (
+        mock.patch.object(jax, "default_backend", lambda: platform),
+        mock.patch.object(processor, "has_fast_tf32", lambda: is_h100),
+    ):
         traced = jax.jit(step.step).trace(state, *batch)
     return traced.lower(lowering_platforms=(platform,)).compiler_ir()
 
@@ -89,3 +95,7 @@ def test_the_step_does_the_least_work_at_the_right_precisions(platform, settings
     assert found == pytest.approx(passes, rel=0.02)
     assert passes_per_step(assemble(config)) == sum(passes.values())
     assert "callback" not in str(module)
+
+
+def test_on_an_h100_the_probes_are_one_pass_in_tf32_and_two_for_each_candidate():
+    assert work(lower(Config(precision="mixed"), "h100")) == pytest.approx({HALF: 20, SINGLE: 9 + 1 + 2 * 3}, rel=0.02)
