@@ -46,7 +46,10 @@ def assert_recorded(case, points):
     """Compares the number of points, and two projections of their mean perturbation, which rounding hardly changes."""
     figures = [len(points), *((np.concatenate(points) - IMAGE).mean(axis=0, dtype=float).ravel() @ PROBE).tolist()]
     assert case in RECORDED, f"Add {case}: {figures} to RECORDED."
-    assert figures == pytest.approx(RECORDED[case], abs=1e-3)
+    # The cross-entropy is tiny here, and APGD compares its values. Summing the classes in another order, as a GPU does,
+    # moves its figures by up to 0.007.
+    is_reordered = case[0] == "apgd-ce" and jax.default_backend() != "cpu"
+    assert figures == pytest.approx(RECORDED[case], abs=0.02 if is_reordered else 1e-3)
 
 
 @pytest.mark.parametrize("norm", THREATS)
