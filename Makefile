@@ -1,4 +1,5 @@
 PYTHON ?= python$(shell cat .python-version)
+OLDER_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The CUDA build of JAX is several gigabytes, so only a machine with an NVIDIA GPU gets it. CUDA 13 needs a driver of
@@ -6,24 +7,28 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F, 'NR == 1 && NF == 2 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5 ? ",cuda13" : ",cuda12") }')
 EXTRAS ?= dev$(CUDA)
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+PYTEST := pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: run test test-slow test-peers check-device lint install peers
+.PHONY: run test test-slow test-peers test-older check-device lint install peers
 
 run: install
 	$(BIN)/exgrad train --epochs=6 --out=runs/digits
 	$(BIN)/exgrad evaluate runs/digits --test-size=20
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 # Whole runs that are evaluated, killed, resumed and spread over processes, and the guides in docs/.
 test-slow: install
-	$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) -m slow
 
 # The comparisons with PyTorch and pyautoattack.
 test-peers: peers
-	$(PYTEST) tests/peers
+	$(BIN)/$(PYTEST) tests/peers
+
+# The core on Python 3.12 and jax 0.11, which many GPU images have.
+test-older: $(VENV)/older/.installed
+	$(<D)/bin/$(PYTEST) -m "not slow" tests/method tests/attacks tests/models tests/backend
 
 check-device: install
 	$(BIN)/python -m tests.device.report
@@ -46,4 +51,9 @@ $(VENV)/.installed: setup.cfg
 # PyTorch's cuDNN would overwrite JAX's if they shared a folder.
 $(VENV)/peers/.installed: experiments/benchmarking/requirements.txt | $(VENV)/.installed
 	$(BIN)/pip install --quiet --upgrade --target $(@D) --requirement $<
+	touch $@
+
+$(VENV)/older/.installed: requirements.txt
+	$(OLDER_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "jax==0.11.*" $$(grep -vE '^(#|\.|jax|nvidia)' $<) hypothesis markdown-it-py pytest-xdist
 	touch $@

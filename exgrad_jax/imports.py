@@ -1,6 +1,5 @@
 """Code that the user names as `module:name`."""
 
-import annotationlib
 import importlib
 import inspect
 import sys
@@ -28,6 +27,10 @@ def is_pytorch(model: Any) -> bool:
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """Its annotations are not evaluated, since they may name types that only a type checker imports."""
+    if sys.version_info < (3, 14):  # as in many GPU images; there they were evaluated with the definition
+        return inspect.signature(function).parameters
+    import annotationlib
+
     return inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters
 
 

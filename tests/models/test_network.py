@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import flax
 import jax
@@ -184,6 +185,7 @@ def test_a_model_is_named_after_its_class_or_factory():
     assert list(map(model_name, models)) == ["Tiny", "Tiny", "Plain", "Dropping", "tiny", "Net"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="an earlier Python cannot define such a model")
 def test_a_model_may_be_annotated_with_types_that_only_a_type_checker_imports():
     class Annotated(nnx.Module):
         def __init__(self, classes: Count, image_shape, key):  # noqa: F821
