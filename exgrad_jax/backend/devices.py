@@ -138,6 +138,14 @@ def memory_advice(advice: str) -> Iterator[None]:
         raise MemoryError(f"The device ran out of memory. {advice}") from error
 
 
+def run_once[T](function: Callable[[], T]) -> T:
+    """`function()`, compiled in a hurry. LLVM takes many seconds to optimise the drawing of initial weights."""
+    program, outputs = jax.make_jaxpr(function, return_shape=True)()
+    options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+    run = jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr), compiler_options=options)
+    return jax.tree.unflatten(jax.tree.structure(outputs), run(program.consts))
+
+
 def rough_seconds(flops: float) -> float:
     """The time that this much work takes on one accelerator or on a CPU, judged by the speed of a matrix product."""
     # A CPU's convolutions do less arithmetic than the direct ones that work is counted in.

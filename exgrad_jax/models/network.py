@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from exgrad_jax.backend import with_products_in
+from exgrad_jax.backend.devices import run_once
 from exgrad_jax.method.trees import Tree, is_float, widen
 from exgrad_jax.models.randomness import IF_MEANT
 
@@ -37,6 +38,10 @@ class Network:
     state_dict: Callable[[Tree, Tree], dict[str, Any]] | None = None  # for a PyTorch module, from its weights
     sampler: Callable[[Weights, jax.Array, jax.Array], jax.Array] | None = None  # for a model that may be random
     frozen: tuple[str, ...] = ()  # a PyTorch module's weights that need no gradient, which are among its statistics
+
+    def initial_weights(self) -> Weights:
+        """What `init` gives, as NumPy arrays."""
+        return jax.device_get(run_once(self.init))
 
     def sample(self, weights: Weights, images: jax.Array, key: jax.Array) -> jax.Array:
         """The float32 logits in evaluation mode, with whatever the model draws in that mode coming from `key`."""

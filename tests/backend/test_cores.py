@@ -52,12 +52,14 @@ def test_use_all_cores(before, after):
 
 
 class Net(nn.Module):
-    """A layer of each form: thin, Winograd's, depthwise and strided."""
+    """A layer of each form: thin, Winograd's, Fourier's, depthwise and strided."""
 
     @nn.compact
     def __call__(self, x):
-        for options in ({}, {}, {"feature_group_count": 32}, {"strides": 2}):
-            x = jnp.tanh(nn.BatchNorm(False, momentum=0.5)(nn.Conv(32, (3, 3), use_bias=False, **options)(x)))
+        for options in ({}, {}, {"kernel_size": (5, 5)}, {"feature_group_count": 32}, {"strides": 2}):
+            x = jnp.tanh(
+                nn.BatchNorm(False, momentum=0.5)(nn.Conv(32, use_bias=False, **{"kernel_size": (3, 3)} | options)(x))
+            )
         return nn.Dense(5)(x.mean((1, 2)))
 
 

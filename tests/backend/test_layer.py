@@ -44,6 +44,9 @@ def drawn(seed):
         ((2, 2), (3, 3, 6, 5), Window((1, 1), ONE)),
         ((2, 3), (7, 7, 6, 5), Window((1, 2), ((3, 3), (3, 5)))),
         ((6, 5), (1, 1, 8, 4), Window((2, 2), ((0, 0), (0, 0)))),
+        ((8, 8), (7, 7, 32, 33), Window((1, 1), ((3, 3), (3, 3)))),
+        ((21, 10), (5, 6, 33, 32), Window((1, 1), ((0, 0), (7, 2)))),
+        ((5, 19), (5, 7, 32, 32), Window((1, 1), ((0, 0), (0, 1)))),
         *map(drawn, range(12)),
     ],
 )
@@ -92,9 +95,10 @@ def test_bfloat16_errs_by_about_a_percent_and_is_multiplied_as_such_only_where_t
     assert {e.outvars[0].aval.dtype.name for e in products} == {"float32"}
 
 
-def test_winograd_is_for_the_cpu():
+@pytest.mark.parametrize("size", [3, 7])
+def test_the_winograd_and_fourier_forms_are_for_the_cpu(size):
     def operations():
-        program = jax.make_jaxpr(lambda x: convolve(x, jnp.ones((3, 3, 32, 32)), Window((1, 1), ONE)))
+        program = jax.make_jaxpr(lambda x: convolve(x, jnp.ones((size, size, 32, 32)), Window((1, 1), ONE)))
         return {equation.primitive.name for equation in equations(program(jnp.ones((2, 8, 8, 32))).jaxpr)}
 
     assert "conv_general_dilated" not in operations()
@@ -102,26 +106,29 @@ def test_winograd_is_for_the_cpu():
         assert "dot_general" not in operations()
 
 
-@pytest.mark.parametrize("channels", [32, 256])
-def test_the_highest_precision_rounds_no_worse_than_the_direct_form(channels, optimised):
-    random, window = np.random.RandomState(0), Window((1, 1), ONE)
+@pytest.mark.parametrize(("size", "channels"), [(3, 32), (3, 256), (5, 32)])
+def test_the_highest_precision_rounds_no_worse_than_the_direct_form(size, channels, optimised):
+    random, window = np.random.RandomState(0), Window((1, 1), ((size // 2,) * 2,) * 2)
     images = np.maximum(random.normal(size=(2, 9, 8, channels)), 0).astype(np.float32)
-    kernel = random.normal(size=(3, 3, channels, channels)).astype(np.float32)
+    kernel = random.normal(size=(size, size, channels, channels)).astype(np.float32)
     exact = by_taps(images, kernel, window)[1][0]
     # A running sum in float32, since the order of XLA's own, and so its rounding, depends on the processor.
-    padded = np.pad(images, ((0, 0), *ONE, (0, 0)))
-    direct = sum(padded[:, i : i + 9, j : j + 8, c, None] * kernel[i, j, c] for i, j, c in np.ndindex(3, 3, channels))
+    padded = np.pad(images, ((0, 0), *window.padding, (0, 0)))
+    taps = np.ndindex(size, size, channels)
+    direct = sum(padded[:, i : i + 9, j : j + 8, c, None] * kernel[i, j, c] for i, j, c in taps)
     with jax.default_matmul_precision("highest"):
         ours = convolve(images, kernel, window)
-    assert np.std(ours - exact) < 1.2 * np.std(direct - exact) < np.std(convolve(images, kernel, window) - exact)
+    assert np.std(ours - exact) < 1.2 * np.std(direct - exact)
+    if size == 3:  # where the usual form is a coarser one
+        assert np.std(convolve(images, kernel, window) - exact) > 1.2 * np.std(direct - exact)
 
 
-@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (8, 2), (32, 1)])
-def test_a_batch_in_chunks_gives_the_same(monkeypatch, channels, stride):
+@pytest.mark.parametrize(("size", "channels", "stride"), [(3, 3, 1), (3, 8, 2), (3, 32, 1), (5, 32, 1)])
+def test_a_batch_in_chunks_gives_the_same(monkeypatch, size, channels, stride):
     monkeypatch.setattr(chunks, "chunk_size", lambda *_: 5)  # which leaves a remainder
     random, window = np.random.RandomState(0), Window((stride, stride), ONE)
     images = random.normal(size=(12, 17, 15, channels)).astype(np.float32)  # a shape that no other test has traced
-    kernel = random.normal(size=(3, 3, channels, 16)).astype(np.float32)
+    kernel = random.normal(size=(size, size, channels, 32)).astype(np.float32)
     cotangent, expected = by_taps(images, kernel, window)
 
     assert "stablehlo.while" in passes(window, cotangent).lower(images, kernel).as_text()

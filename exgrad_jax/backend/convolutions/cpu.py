@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from exgrad_jax.backend import processor
-from exgrad_jax.backend.convolutions import depthwise, patches, winograd
+from exgrad_jax.backend.convolutions import depthwise, fourier, patches, winograd
 from exgrad_jax.backend.convolutions.window import Window, direct
 
 _THIN = 4  # channels, as in a network's first layer
@@ -23,6 +23,8 @@ def forward(images: jax.Array, kernel: jax.Array, window: Window, exact: bool = 
         return depthwise.convolve(images, kernel, window)
     if _winograd_wins(images, kernel, window):
         return winograd.convolve(images, kernel, window, winograd.EXACT if exact else winograd.FAST)
+    if _fourier_wins(kernel, window):
+        return fourier.convolve(images, kernel, window)
     # XLA's own convolution is good, but for thin layers and wide strided ones, and it never multiplies in bfloat16.
     in_bfloat16 = window.in_bfloat16 and processor.cpu_has_bfloat16() and kernel.shape[2] >= 64
     is_slow = kernel.shape[2] <= _THIN or (kernel.size >= _WIDE and min(window.strides) > 1)
@@ -50,6 +52,8 @@ def kernel_gradient(images: jax.Array, cotangent: jax.Array, kernel: jax.Array, 
         return depthwise.kernel_gradient(images, cotangent, kernel.shape, window)
     if _winograd_wins(images, kernel, window):
         return winograd.kernel_gradient(images, cotangent, window)
+    if _fourier_wins(kernel, window):
+        return fourier.kernel_gradient(images, cotangent, kernel.shape, window)
     return patches.kernel_gradient(images, cotangent, kernel.shape, window)
 
 
@@ -77,3 +81,7 @@ def _winograd_wins(images: jax.Array, kernel: jax.Array, window: Window) -> bool
     fits = kernel.shape[:2] == (3, 3) and window.strides == (1, 1)
     thinner, wider = sorted(kernel.shape[2:])
     return fits and thinner >= 16 and wider >= 32 and min(images.shape[1:3]) >= (4 if thinner >= 128 else 7)
+
+
+def _fourier_wins(kernel: jax.Array, window: Window) -> bool:
+    return window.strides == (1, 1) and min(kernel.shape[:2]) >= 5 and min(kernel.shape[2:]) >= 32
