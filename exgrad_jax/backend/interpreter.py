@@ -14,6 +14,8 @@ from jax.extend import core, linear_util
 Rule = Callable[[core.Primitive, list[Any], dict[str, Any]], Callable[..., Any] | None]
 
 _CONTROL_FLOW = (core.primitives.scan_p, core.primitives.while_p, core.primitives.cond_p, core.primitives.remat_p)
+# The operations whose inner programs a rule can reach.
+REACHED = (*_CONTROL_FLOW, core.primitives.jit_p, core.primitives.custom_jvp_call_p, core.primitives.custom_vjp_call_p)
 
 
 def rewritten[T](function: Callable[..., T], rule: Rule, *, everywhere: bool = False) -> Callable[..., T]:

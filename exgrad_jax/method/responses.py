@@ -45,7 +45,7 @@ def probe_program(objective: Objective, params: Tree, inputs: jax.Array, respons
         )
     if cause:
         return None
-    if processor.has_fast_tf32() and differences.can_anchor((as_written := trace()).jaxpr):
+    if processor.has_fast_tf32() and differences.can_anchor(as_written := trace()):
         return as_written
     return program
 
@@ -56,21 +56,18 @@ def probe(
 ) -> tuple[jax.Array, jax.Array]:
     """(a, b) for the whole batch, from a virtual step along each candidate. One that is `None` gives zero."""
     used = [i for i, candidate in enumerate(candidates) if candidate is not None]
+    # The first row is no step at all, so that the margin before a step is rounded exactly like those after.
     moves = -step * np.vstack([np.zeros(3), np.eye(3)[used]]).astype(np.float32)
 
-    def logits_at(*weights: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *weights)[0]
-
-    def after_each(moves: jax.Array, run: Callable[..., jax.Array]) -> jax.Array:
-        # A loop, since vmap over the weights would make each convolution a grouped one, which is several times slower.
-        return jax.lax.map(lambda move: run(*jax.tree.leaves(combine([1, *move], [params, *candidates]))), moves)
+    def logits_after(move: jax.Array) -> jax.Array:
+        moved = combine([1, *move], [params, *candidates])
+        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(moved))[0]
 
     if coarse_product(program.jaxpr):
-        unmoved, nearby = differences.anchored(logits_at, *jax.tree.leaves(params))
-        logits = jnp.concatenate([unmoved[None], after_each(moves[1:], nearby)])
+        logits = differences.anchored(logits_after, moves)
     else:
-        # The first move is none at all, so that the margin before a step is rounded exactly like those after.
-        logits = after_each(moves, with_fast_convolutions(logits_at, exact=True))
+        # A loop, since vmap over the weights would make each convolution a grouped one, which is several times slower.
+        logits = jax.lax.map(with_fast_convolutions(logits_after, exact=True), moves)
     scaled = margins(logits, class_numbers(objective.labels))
     scale = _scales(logits[0], objective)
     changes = iter((scaled[1:] - scaled[0]) / scale)
