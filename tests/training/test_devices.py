@@ -139,3 +139,12 @@ def test_an_error_on_one_host_ends_both_with_its_message(data, tmp_path, changes
     hosts = two_hosts(tmp_path, *(runs.flags(**{"data": data, "out": "run"} | own) for own in changes))
     for host in hosts:
         assert message in processes.finish(host, 1)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_deterministic_program_for_a_gpu_inherits_no_tuning(deterministic, monkeypatch):
+    devices = Devices()
+    devices.is_cpu = False
+    monkeypatch.setattr(jax, "jit", lambda _, compiler_options: compiler_options)
+    options = devices.jit(abs, deterministic)
+    assert (options.get("xla_gpu_autotune_level") == 0) == ("xla_gpu_deterministic_ops" in options) == deterministic
