@@ -151,8 +151,8 @@ def test_l2_square_stays_on_the_sphere_at_any_size(shape):
 
 
 @both_norms
-@pytest.mark.cpu  # on a GPU the passes have compiler options, which no outer jit may hold
-def test_every_pass_lowers_for_gpu_and_tpu(norm):
+def test_every_pass_lowers_for_gpu_and_tpu(norm, monkeypatch):
+    monkeypatch.setattr("exgrad_jax.backend.lane_jit", jax.jit)  # in jax 0.11 an inner jit takes no compiler options
     threat, batch = Threat(0.1, norm), batch_of(np.zeros((2, 10, 10, 3)))
     with as_written(True):
         model = CompiledModel(row_model(), jax.ShapeDtypeStruct(batch.image.shape, np.float32))
