@@ -141,3 +141,25 @@ def test_input_gradients_stay_fast_in_a_cpu_loop(channels, stride):
     window = Window((stride, stride), ONE)
     gradient = jax.grad(lambda x: convolve(x, jnp.ones((3, 3, channels, 32)), window).sum())
     assert not is_slow_in_cpu_loop(jax.make_jaxpr(gradient)(jnp.ones((2, 8, 8, channels))).jaxpr)
+
+
+@pytest.mark.parametrize(("size", "inputs"), [(1, 32), (3, 32), (5, 32), (3, 1)])
+def test_every_form_has_its_gradient_under_a_users_shard_map(size, inputs):
+    random, window = np.random.RandomState(0), Window((1, 1), ONE)
+    images, kernel = (random.normal(size=s).astype(np.float32) for s in ((2, 8, 8, 32), (size, size, inputs, 32)))
+
+    def gradient(images, kernel, axes=()):
+        def loss(kernel):
+            return jax.lax.psum(
+                jnp.sin(convolve(images, jax.lax.pcast(kernel, axes, to="varying"), window)).sum(), axes
+            )
+
+        return jax.grad(loss)(kernel)
+
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    split = jax.shard_map(
+        lambda *a: gradient(*a, "data"), mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P()
+    )
+    with as_written(True):
+        expected = jax.jit(gradient)(images, kernel)
+    np.testing.assert_allclose(jax.jit(split)(images, kernel), expected, atol=1e-3 * expected.std())

@@ -35,14 +35,15 @@ def _convolve(images: jax.Array, spectrum: jax.Array, shape: Sides, window: Wind
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def kernel_gradient(images: jax.Array, cotangent: jax.Array, shape: Sides, window: Window) -> jax.Array:
     grid, _, sides = _tiling(images.shape, shape, window)
-    spectrum_of, kernel = functools.partial(_spectrum, sides=sides), jax.ShapeDtypeStruct(shape, images.dtype)
+    spectrum_of = functools.partial(_spectrum, sides=sides)
 
+    # The zeros only give a type, which under a user's shard_map must vary over the same axes as the images.
     def to_spectrum(images: jax.Array, cotangent: jax.Array) -> jax.Array:
         forward = functools.partial(_with_spectrum, images, shape=shape, window=window)
-        return jax.linear_transpose(forward, jax.eval_shape(spectrum_of, kernel))(cotangent)[0]
+        return jax.linear_transpose(forward, spectrum_of(jnp.zeros_like(images, shape=shape)))(cotangent)[0]
 
     def to_kernel(total: jax.Array) -> jax.Array:
-        return jax.linear_transpose(spectrum_of, kernel)(total)[0]
+        return jax.linear_transpose(spectrum_of, jnp.zeros_like(total, shape=shape))(total)[0]
 
     # Each chunk reads and writes the whole sum, so these are larger.
     return sum_of_chunks(to_spectrum, 4 * _TILES / math.prod(grid), images, cotangent, then=to_kernel)
