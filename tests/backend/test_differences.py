@@ -94,6 +94,7 @@ class Scanned(nn.Module):
         return nn.Dense(5)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [toys.Tiny(), Attending(), nn.remat(Attending, static_argnums=2)(), Scanned()])
 def test_the_smallest_probes_in_tf32_choose_the_coefficients_of_float64(model, monkeypatch):
     (images, labels), transform = toys.batch(), exgrad_transform(learning_rate=0.001)

@@ -16,6 +16,7 @@ from exgrad_jax.training.components import assemble
 from exgrad_jax.training.cost import passes_per_step
 from exgrad_jax.training.step import TrainStep
 
+pytestmark = pytest.mark.slow
 BATCH = 128
 FORWARD = 1.69e9 * BATCH  # WRN-28-4
 
