@@ -60,8 +60,7 @@ class Devices:
 
     @property
     def has_bfloat16(self) -> bool:
-        device = jax.local_devices()[0]
-        capability = str(getattr(device, "compute_capability", ""))
+        capability = processor.compute_capability()
         if capability.replace(".", "").isdigit():  # NVIDIA's, which have it from Ampere on
             return float(capability) >= 8
         return not self.is_cpu or bool(-self.largest(np.int32(-processor.cpu_has_bfloat16())))  # on every host
@@ -139,7 +138,7 @@ def memory_advice(advice: str) -> Iterator[None]:
 
 
 def run_once[T](function: Callable[[], T]) -> T:
-    """`function()`, compiled in a hurry. LLVM takes many seconds to optimise the drawing of initial weights."""
+    """`function()`, compiled with few optimisations. Those would take many seconds for drawing initial weights."""
     program, outputs = jax.make_jaxpr(function, return_shape=True)()
     options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
     run = jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr), compiler_options=options)

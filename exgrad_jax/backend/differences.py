@@ -27,7 +27,8 @@ _HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 def anchored(function: Callable[..., jax.Array], *stacks: jax.Array) -> jax.Array:
     """`jax.vmap(function)(*stacks)`, for rows that are near the first. `can_anchor` must hold for its program."""
-    # What no row affects, such as a frozen layer, stays out of reach of the rule below under a user's own vmap too.
+    # Layers that are the same in every row, such as frozen ones, are computed first and as written. Otherwise a user's
+    # outer vmap, as over seeds, would take their products as differences between its own rows.
     function = hoisted(function, *(stack[0] for stack in stacks))
     return jax.vmap(rewritten(function, _as_differences, everywhere=True))(*stacks)
 

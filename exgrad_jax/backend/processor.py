@@ -17,9 +17,14 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu" and not as_written.value
 
 
+def compute_capability() -> str:
+    """An NVIDIA GPU's generation, such as "9.0". Other devices give other text, or none."""
+    return str(getattr(jax.local_devices()[0], "compute_capability", ""))
+
+
 def has_fast_tf32() -> bool:
     """Whether TF32 products are several times as fast as float32's: on NVIDIA's A100, H100, B200 and their kin."""
-    return str(getattr(jax.local_devices()[0], "compute_capability", "")) in ("8.0", "9.0", "10.0", "10.3")
+    return compute_capability() in ("8.0", "9.0", "10.0", "10.3")
 
 
 @functools.cache

@@ -88,7 +88,7 @@ class Outside:
             network = network_for(record, model, random=random)
         except WrongClasses as error:
             raise ValueError(f"{error} Name each of its logits, in order, in a file for --model-classes.") from error
-        trained = Trained(network, network.initial_weights(), epoch_name(0))
+        trained = Trained(network, network.fresh_weights(), epoch_name(0))
         sizes, hashes = {"train": 0, "val": 0, "test": len(test.split)}, {"test": test.fingerprint}
         found = fingerprints(network, trained.weights, shape)
         record = dataclasses.replace(

@@ -95,9 +95,8 @@ def open_trained(
     def load() -> tuple[Weights, tuple[str, str, dict[str, Any]]]:
         checkpoint = run.checkpoint(which)
         stored = stored_weights(checkpoint)
-        if is_named_again and digest(regrouped(named_weights(network.initial_weights()), stored, network)) != digest(
-            stored
-        ):
+        fresh = named_weights(network.fresh_weights()) if is_named_again else None
+        if fresh is not None and digest(regrouped(fresh, stored, network)) != digest(stored):
             raise ValueError(
                 f"{run.path} holds the evaluation of {record.model}, and this model has other weights. To evaluate it, "
                 "leave out the run folder and give --data and a new --out."

@@ -39,7 +39,7 @@ class Network:
     sampler: Callable[[Weights, jax.Array, jax.Array], jax.Array] | None = None  # for a model that may be random
     frozen: tuple[str, ...] = ()  # a PyTorch module's weights that need no gradient, which are among its statistics
 
-    def initial_weights(self) -> Weights:
+    def fresh_weights(self) -> Weights:
         """What `init` gives, as NumPy arrays."""
         return jax.device_get(run_once(self.init))
 

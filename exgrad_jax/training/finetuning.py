@@ -38,7 +38,7 @@ class Source:
 
     def weights_for(self, network: Network, record: RunRecord) -> Weights:
         """The source's weights, with the network's own in its last layer if the classes differ."""
-        fresh = network.initial_weights()
+        fresh = network.fresh_weights()
         head = set() if record.classes == self.record.classes else _head(network, fresh, record)
         trained = named_weights(Weights(freezing.trainable(fresh.params, record.config.freeze), None))
         if head and not head & trained.keys():

@@ -162,7 +162,7 @@ def model_fingerprints(
 
     `network` and `twin` are built alike, and not from the run's seed, so that the seeds of one model can be pooled.
     """
-    first, second = network.initial_weights(), twin.initial_weights()
+    first, second = network.fresh_weights(), twin.fresh_weights()
     # Weights that the factory draws anew at each call say nothing about the model.
     weights = jax.tree.map(lambda a, b: a if np.array_equal(a, b) else np.zeros_like(a), first, second)
     vectors = [leaf for leaf in jax.tree.leaves(first) if np.ndim(leaf) == 1]

@@ -89,7 +89,7 @@ def _about_leaks(setup: Setup) -> list[str]:
 def _about_model(setup: Setup) -> list[str]:
     if is_built_in(setup.record.model):
         return []
-    weights = setup.network.initial_weights()
+    weights = setup.network.fresh_weights()
     weights = weights._replace(params=hooks.shaken(weights.params))
     images = as_floats(setup.dataset.train.images(np.arange(min(len(setup.dataset.train), 4))))
     return model_doubts(lambda images: setup.network.apply(weights, images)[0], images)

@@ -163,7 +163,7 @@ def _starting_point(
             return from_checkpoint(newest, like, step), (newest.history, newest.steps, newest.seconds)
         if setup.config.init and setup.initial_weights is None:
             raise FileNotFoundError(f"--init={setup.config.init} does not exist, and the run has no checkpoint yet.")
-        weights = setup.initial_weights or setup.network.initial_weights()
+        weights = setup.initial_weights or setup.network.fresh_weights()
         return jax.device_get(jax.jit(lambda weights: without_keys(trainer.init(weights)))(weights)), ([], [], 0.0)
 
     state, progress = setup.devices.from_primary(like, recover)

@@ -48,7 +48,7 @@ def fresh_network(model: str, classes: int, side: int) -> tuple[Network, Weights
         pytorch.find()
     source = UsersNetwork(model, classes) if model in NETWORKS else model
     network = make_network(source, classes, (side, side, 3), MOMENTS, seed=0, pretrained=False)
-    return network, network.initial_weights()
+    return network, network.fresh_weights()
 
 
 class BareStep:

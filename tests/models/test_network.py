@@ -228,6 +228,6 @@ def test_linen_dropout_that_waits_for_its_stream_is_on_in_training():
     assert (made.apply(made.init(), X, KEY)[0] == 0).any() and made.apply(made.init(), X)[0].all()
 
 
-def test_weights_that_are_drawn_in_a_hurry_are_the_modules_own():
-    found = make_network(toys.Tiny(), 5, X.shape[1:], None, seed=3).initial_weights().params
+def test_fresh_weights_are_those_that_the_module_draws():
+    found = make_network(toys.Tiny(), 5, X.shape[1:], None, seed=3).fresh_weights().params
     toys.assert_close(found, toys.Tiny().init(jax.random.key(3), X, False)["params"], 1e-6)

@@ -19,7 +19,7 @@ _CACHED_FLOATS = 2**16
 def convolve(images: jax.Array, kernel: jax.Array, window: Window) -> jax.Array:
     def some(images: jax.Array) -> jax.Array:
         terms = (seen * kernel[tap][0] for tap, seen in _seen(images, kernel.shape, window).items())
-        # XLA takes sums for cheap, and would compute this one again wherever the backward pass needs a ReLU's mask.
+        # Without the barrier, XLA computes this sum again wherever the backward pass needs a ReLU's mask.
         return lax.optimization_barrier(functools.reduce(operator.add, terms))
 
     return by_chunks(some, _CACHED_FLOATS / images[0].size, images)
