@@ -10,7 +10,7 @@ import jax
 # algorithms that it tuned for the process's earlier programs, so only the second makes every process agree.
 REPEATABLE: dict[str, Any] = {"xla_gpu_deterministic_ops": True}
 DETERMINISTIC = REPEATABLE | {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
-as_written = jax.make_user_context(False)  # if true, programs take an accelerator's plain form on a CPU too
+as_written = jax.make_user_context(False)  # if true, programs take their plain form, whatever the hardware
 
 
 def is_cpu() -> bool:
@@ -23,8 +23,11 @@ def compute_capability() -> str:
 
 
 def has_fast_tf32() -> bool:
-    """Whether TF32 products are several times as fast as float32's: on NVIDIA's A100, H100, B200 and their kin."""
-    return compute_capability() in ("8.0", "9.0", "10.0", "10.3")
+    """Whether TF32 products are several times as fast as float32's: on NVIDIA's A100, H100, B200 and their kin.
+
+    It is false under `as_written`, so that the work counted from a program does not depend on the hardware.
+    """
+    return compute_capability() in ("8.0", "9.0", "10.0", "10.3") and not as_written.value
 
 
 @functools.cache

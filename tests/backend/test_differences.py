@@ -9,11 +9,13 @@ import pytest
 from flax import linen as nn
 from jax import lax
 
-from exgrad_jax import NO_GRADS, cross_entropy, diagnostics, exgrad_transform
+from exgrad_jax import NO_GRADS, Config, cross_entropy, diagnostics, exgrad_transform
 from exgrad_jax.backend import as_written, processor
 from exgrad_jax.backend.differences import anchored, can_anchor
 from exgrad_jax.backend.interpreter import rewritten
 from exgrad_jax.backend.programs import is_coarse_product, product_flops
+from exgrad_jax.training.components import assemble
+from exgrad_jax.training.cost import passes_per_step
 from tests import reference, toys
 
 
@@ -115,3 +117,9 @@ def test_the_smallest_probes_in_tf32_choose_the_coefficients_of_float64(model, m
     monkeypatch.setattr(processor, "has_fast_tf32", lambda: True)
     # Probes in float32 miss by up to 0.016 on such batches, and plain ones in TF32 by about 0.5.
     np.testing.assert_allclose(in_tf32(beta)(params, images, adversarial), expected, atol=0.02)
+
+
+def test_the_work_of_a_step_is_counted_alike_on_every_gpu(monkeypatch):
+    monkeypatch.setattr(processor, "compute_capability", lambda: "9.0")
+    assert processor.has_fast_tf32()
+    assert passes_per_step(assemble(Config(precision="mixed"))) == 33
