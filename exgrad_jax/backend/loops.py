@@ -64,8 +64,10 @@ def _split(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, core.Jaxpr]:
     known: set[Any] = set(jaxpr.constvars)
     now: list[core.JaxprEqn] = []
     later: list[core.JaxprEqn] = []
+    flipped = _variables(equation.invars[1] for equation in jaxpr.eqns if _undoes_stride(equation))
     for equation in jaxpr.eqns:
-        ready = known.issuperset(_variables(equation.invars)) and not equation.effects and not _inflates(equation)
+        is_free = _inflates(equation) or (equation.primitive is lax.rev_p and equation.outvars[0] in flipped)
+        ready = known.issuperset(_variables(equation.invars)) and not equation.effects and not is_free
         (now if ready else later).append(equation)
         known.update(equation.outvars if ready else ())
 
@@ -77,6 +79,14 @@ def _split(jaxpr: core.Jaxpr) -> tuple[core.Jaxpr, core.Jaxpr]:
 
 def _variables(values: Any) -> list[Any]:
     return [value for value in values if not isinstance(value, core.Literal)]
+
+
+def _undoes_stride(equation: Any) -> bool:
+    """Whether it is the input gradient of a strided convolution.
+
+    XLA knows one by the flip of its kernel. If that is hoisted, a GPU does four times the work for a stride of 2.
+    """
+    return equation.primitive is lax.conv_general_dilated_p and max(equation.params["lhs_dilation"]) > 1
 
 
 def _inflates(equation: Any) -> bool:

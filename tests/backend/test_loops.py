@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from exgrad_jax import PGD
 from exgrad_jax.backend import hoisted, hoisted_jit, repeat, without_custom_gradients
@@ -44,3 +45,12 @@ def test_repeat_takes_any_pytree():
         return {"a": pair["b"], "b": pair["a"] + pair["b"]}
 
     assert repeat(step, {"a": jnp.int32(0), "b": jnp.int32(1)}, 10) == {"a": 55, "b": 89}
+
+
+@pytest.mark.parametrize(("stride", "flips"), [(1, 0), (2, 1)])
+def test_a_strided_layers_gradient_keeps_the_flip_by_which_xla_knows_it(stride, flips):
+    kernel, images = (jax.random.normal(jax.random.key(0), shape) for shape in [(2, 3, 3, 3), (1, 3, 6, 6)])
+    gradient = jax.grad(lambda x: jnp.sum(jnp.sin(jax.lax.conv(x, kernel, (stride, stride), "SAME"))))
+    rest = hoisted(gradient, images)
+    assert [equation.primitive.name for equation in jax.make_jaxpr(rest)(images).eqns].count("rev") == flips
+    np.testing.assert_allclose(rest(images), gradient(images), atol=1e-5)
