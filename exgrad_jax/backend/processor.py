@@ -17,6 +17,10 @@ def is_cpu() -> bool:
     return jax.default_backend() == "cpu" and not as_written.value
 
 
+def is_gpu() -> bool:
+    return jax.default_backend() == "gpu" and not as_written.value
+
+
 def compute_capability() -> str:
     """An NVIDIA GPU's generation, such as "9.0". Other devices give other text, or none."""
     return str(getattr(jax.local_devices()[0], "compute_capability", ""))

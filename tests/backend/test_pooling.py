@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,15 +10,13 @@ from jax import lax
 from exgrad_jax.backend.convolutions.rewrite import with_fast_convolutions
 from exgrad_jax.backend.programs import equations
 
-pytestmark = pytest.mark.cpu
-
 
 def is_rewritten(function, images):
     program = jax.make_jaxpr(with_fast_convolutions(function))(images)
     return not any("reduce_window" in equation.primitive.name for equation in equations(program.jaxpr))
 
 
-@pytest.mark.parametrize("pool", [nn.max_pool, nn.avg_pool])
+@pytest.mark.parametrize("pool", [nn.max_pool, pytest.param(nn.avg_pool, marks=pytest.mark.cpu)])
 @pytest.mark.parametrize("seed", range(10))
 def test_values_and_gradients_are_xlas_own_even_with_ties(pool, seed):
     random = np.random.RandomState(seed)
@@ -38,6 +38,13 @@ def test_values_and_gradients_are_xlas_own_even_with_ties(pool, seed):
     assert is_rewritten(pooled, images)
     for ours, xlas in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, xlas, atol=1e-5)
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("gpu", [True, False]), ("tpu", [False, False])])
+def test_of_accelerators_only_a_gpu_has_its_max_pooling_replaced(backend, expected, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    pools = (functools.partial(pool, window_shape=(2, 2)) for pool in (nn.max_pool, nn.avg_pool))
+    assert [is_rewritten(pool, np.ones((1, 4, 4, 3), np.float32)) for pool in pools] == expected
 
 
 def test_a_nan_is_not_pooled_away():

@@ -1,4 +1,4 @@
-"""Pooling as arithmetic on slices, whose gradient a CPU computes many times faster than that of XLA's own."""
+"""Pooling as arithmetic on slices, whose gradient takes a fraction of the work of XLA's own."""
 
 import functools
 from collections.abc import Callable, Sequence

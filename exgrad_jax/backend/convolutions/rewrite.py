@@ -1,4 +1,4 @@
-"""Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, when JAX runs on a CPU."""
+"""Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, where those are faster."""
 
 import functools
 from collections.abc import Callable
@@ -24,11 +24,19 @@ def with_fast_convolutions[T](function: Callable[..., T], exact: bool = False) -
 
     Dilated convolutions stay as they are. So do grouped ones that are not depthwise, and those inside loops. At the
     highest precision, only forms that round no worse are used: where XLA's is very slow, or with `exact` everywhere.
+    On a GPU only max pooling is replaced, and on a TPU nothing.
     """
+    if processor.is_gpu():
+        return rewritten(function, _faster_on_gpu)
     if not processor.is_cpu():
         return function
     faster = rewritten(function, functools.partial(_faster, exact))
     return jax.default_matmul_precision("highest")(faster) if exact else faster
+
+
+def _faster_on_gpu(primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
+    # XLA's gradient of max pooling is a scatter, which it sorts first when the results must be repeatable.
+    return _faster(False, primitive, types, params) if primitive.name == "reduce_window_max" else None
 
 
 def _faster(exact: bool, primitive: core.Primitive, types: list[Any], params: dict[str, Any]) -> Any:
