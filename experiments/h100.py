@@ -24,7 +24,7 @@ from exgrad_jax.training.step import TrainStep
 from experiments.benchmarking import timing
 
 _H100 = """
-platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 gpu_device_info {
   cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
@@ -32,6 +32,7 @@ gpu_device_info {
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
   l2_cache_size: 52428800 device_memory_size: 84978434048 memory_bandwidth: 3352320000000
+  driver_version: "13.0.0" runtime_version: "13.0.0" dnn_version: "9.19.0"
 }
 """
 

@@ -13,14 +13,12 @@ from flax import linen as nn
 
 from exgrad_jax.backend import Window, convolve
 from exgrad_jax.models.batch_norm import BatchNorm
-from exgrad_jax.models.relu import fusing_relu
 
 Initializer = Callable[..., jax.Array]
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 _TORCH_DEFAULT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 _WIDE_RESNET = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": fusing_relu, "silu": nn.silu}
 
 
 class Layer(NamedTuple):
@@ -148,6 +146,17 @@ class Conv(nn.Module):
         kernel = (kernel if factor is None else kernel * factor).astype(x.dtype)
         border = (self.size // 2, self.size // 2)
         return convolve(x, kernel, Window((self.stride, self.stride), (border, border)))
+
+
+@jax.custom_jvp
+def relu(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, 0)
+
+
+# The mask comes from the output, so that the input is never stored, and a GPU can fuse the ReLU into the convolution
+# before it. XLA would turn `out > 0` back into a test of the input.
+relu.defjvps(lambda tangent, out, _: jnp.where(out != 0, tangent, 0))
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": relu, "silu": nn.silu}
 
 
 def _convolve_and_normalise(conv: Conv, x: jax.Array, train: bool, name: str) -> jax.Array:

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from exgrad_jax.models.architectures import relu
 from exgrad_jax.models.pytorch.layout import Operation, on_any
-from exgrad_jax.models.relu import relu
 
 _NAMED_ALIKE = (
     "acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh exp expm1 "
