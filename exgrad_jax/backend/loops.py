@@ -84,9 +84,10 @@ def _variables(values: Any) -> list[Any]:
 def _undoes_stride(equation: Any) -> bool:
     """Whether it is the input gradient of a strided convolution.
 
-    XLA knows one by the flip of its kernel. If that is hoisted, a GPU does four times the work for a stride of 2.
+    XLA recognises one only if it sees the kernel being flipped, so that flip must not be hoisted. Otherwise a GPU
+    multiplies by the zeros between the pixels, which is four times the work for a stride of 2.
     """
-    return equation.primitive is lax.conv_general_dilated_p and max(equation.params["lhs_dilation"]) > 1
+    return equation.primitive is lax.conv_general_dilated_p and max(equation.params["lhs_dilation"], default=1) > 1
 
 
 def _inflates(equation: Any) -> bool:

@@ -54,3 +54,8 @@ def test_a_strided_layers_gradient_keeps_the_flip_by_which_xla_knows_it(stride, 
     rest = hoisted(gradient, images)
     assert [equation.primitive.name for equation in jax.make_jaxpr(rest)(images).eqns].count("rev") == flips
     np.testing.assert_allclose(rest(images), gradient(images), atol=1e-5)
+
+
+def test_a_convolution_without_spatial_axes_is_taken_too():
+    rest = hoisted(lambda x: jax.lax.conv(x, jnp.ones((2, 3)), (), "VALID"), jnp.zeros((1, 3)))
+    np.testing.assert_array_equal(rest(jnp.arange(3.0)[None]), [[3, 3]])

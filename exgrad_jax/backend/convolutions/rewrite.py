@@ -1,4 +1,4 @@
-"""Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, where those are faster."""
+"""Gives a user's own function the convolutions of `layer` and the pooling of `pooling`, where those save work."""
 
 import functools
 from collections.abc import Callable
