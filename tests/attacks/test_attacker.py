@@ -32,6 +32,7 @@ def exact_precision():
     return jax.default_matmul_precision.value == "highest"
 
 
+@pytest.mark.slow
 def test_a_batchnorm_network_gets_the_same_verdicts_at_any_batch_size(short_square):
     rng = np.random.default_rng(0)
     first, second, mean = (rng.normal(size=shape).astype(np.float32) for shape in [(100, 16), (16, 10), (1, 16)])

@@ -62,6 +62,7 @@ def test_what_is_read_is_checked(spoil, message):
         list(attacker.run("apgd-ce", [30]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "classes"), [(64, 10), (4, 20_000)])
 def test_memory_does_not_grow_with_the_test_set(side, classes):
     def model(x):  # Class 0 wins on a grey image, and loses as soon as a pixel moves.

@@ -26,6 +26,7 @@ def assert_matches(shares, chances):
     assert np.abs(shares - chances).max() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("norm", "epsilon", "dual"), [("linf", 0.03, 1), ("l2", 0.1, 2)])
 def test_a_linear_model_with_noisy_inputs_has_the_closed_form(norm, epsilon, dual):

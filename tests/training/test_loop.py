@@ -46,6 +46,7 @@ def test_the_papers_recipe_ends_with_quick_on_every_test_image():
     assert cost.quick_images(dataclasses.replace(cifar10.PRESET, epochs=2), 49_000, 10, 10_000) == 801
 
 
+@pytest.mark.slow
 def test_the_step_compiles_once_and_validation_chooses_the_epoch(data, tmp_path, monkeypatch, caplog, capsys):
     runs.script_scores(monkeypatch, val=[10.0, 60.0, 20.0], test=[10.0, 20.0, 70.0])
     with jax.log_compiles(), caplog.at_level(logging.WARNING):

@@ -107,6 +107,7 @@ def test_trades_attacks_the_divergence_alone_from_a_gaussian_start():
     assert make_pgd(trades.components).start == "gaussian"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"method": "pgd-at"}, {"method": "trades", "norm": "l2", "cutmix": True}, {"attack": "apgd"}], ids=str
 )

@@ -23,6 +23,7 @@ from tests.training.runs import FIXTURES
 IMAGE = np.linspace(0, 1, 64, dtype=np.float32).reshape(1, 8, 8, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
 def test_a_stored_run_opens_whole(name, tmp_path):
     run = Run(shutil.copytree(FIXTURES / name, tmp_path / name))
