@@ -34,6 +34,25 @@ class Dropping(nnx.Module):
         return self.head(self.dropout(nnx.relu(self.norm(self.hidden(images.reshape(len(images), -1))))))
 
 
+class Clipping(nnx.Module):
+    """It overwrites its kernel in each pass, as BinaryConnect does."""
+
+    def __init__(self):
+        self.head = nnx.Linear(16, 5, rngs=nnx.Rngs(0))
+
+    def __call__(self, images):
+        self.head.kernel[...] = jnp.clip(self.head.kernel[...], -0.1, 0.1)
+        return self.head(images.reshape(len(images), -1))
+
+    def plain_steps(self, images, labels, count):
+        """NNX's own loop, with SGD at a rate of 0.1."""
+        optimizer = nnx.Optimizer(self, optax.sgd(0.1), wrt=nnx.Param)
+        gradient = nnx.grad(lambda model: optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean())
+        for _ in range(count):
+            optimizer.update(self, gradient(self))
+        return self
+
+
 def tiny(classes, image_shape, key):
     return Tiny(classes)
 

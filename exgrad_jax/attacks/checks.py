@@ -11,7 +11,7 @@ from exgrad_jax.attacks.budget import STANDARD
 from exgrad_jax.attacks.classifier import CompiledModel, LogitsFn, apply, trace
 from exgrad_jax.attacks.doubts import RANDOMISED, UNRELIABLE
 from exgrad_jax.attacks.losses import DLR_CLASSES
-from exgrad_jax.backend.programs import equations, short_float
+from exgrad_jax.backend.programs import draws_random_numbers, short_float
 
 TARGETS = STANDARD.targets
 
@@ -77,7 +77,7 @@ def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
     """The warnings that one batch of clean `images` is enough for."""
     warnings = _doubts(model.logits, model.logits(images, exact=False), images)
     # Noise that all the images of a batch share, as in the weights, shows only in the program.
-    if RANDOMISED not in warnings and draws_random_numbers(model):
+    if RANDOMISED not in warnings and draws_random_numbers(model.program.jaxpr):
         warnings.append(RANDOMISED)
     if value := short_float(model.program.jaxpr):
         warnings.append(
@@ -97,10 +97,6 @@ def model_warnings(model: CompiledModel, images: np.ndarray) -> list[str]:
     elif classes <= TARGETS:
         warnings.append(f"With {classes} classes, APGD-T and FAB-T try {classes - 1} targets instead of {TARGETS}.")
     return warnings
-
-
-def draws_random_numbers(model: CompiledModel) -> bool:
-    return any(equation.primitive.name == "random_bits" for equation in equations(model.program.jaxpr))
 
 
 def _doubts(forward: _Forward, retraced_logits: np.ndarray, images: np.ndarray) -> list[str]:

@@ -13,10 +13,10 @@ import numpy as np
 
 from exgrad_jax.attacks.ascent import highest_loss, in_lanes
 from exgrad_jax.attacks.attacker import Attacker
-from exgrad_jax.attacks.checks import draws_random_numbers
 from exgrad_jax.attacks.classifier import CompiledModel
 from exgrad_jax.attacks.doubts import NOT_RANDOM
 from exgrad_jax.attacks.losses import cross_entropy, untargeted_dlr
+from exgrad_jax.backend.programs import draws_random_numbers
 
 type RandomLogitsFn = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -41,7 +41,7 @@ def run_rand(attacker: Attacker, logits_fn: RandomLogitsFn, indices: np.ndarray)
 
     batch = jax.ShapeDtypeStruct((attacker.model.batch_size, *attacker.images.shape[1:]), np.float32)
     model = CompiledModel(numbered, batch, np.zeros(2, np.uint32))
-    if not draws_random_numbers(model):
+    if not draws_random_numbers(model.program.jaxpr):
         attacker.model_warnings.append(NOT_RANDOM)
 
     def attack(group: np.ndarray) -> Scores:

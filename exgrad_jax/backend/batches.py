@@ -1,5 +1,6 @@
 """How many images to attack at a time on this hardware."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -8,9 +9,10 @@ from typing import Any
 import jax
 
 from exgrad_jax.backend import processor
-from exgrad_jax.backend.chunks import by_chunks
+from exgrad_jax.backend.chunks import share_by_chunks
 from exgrad_jax.backend.cores import COMPILER_OPTIONS, usable_cores
 from exgrad_jax.backend.independence import floats_per_image
+from exgrad_jax.backend.sharding import on_each_core
 
 _CACHED_FLOATS = 2**17  # in a chunk's largest activation
 _MOST_LANES = 8  # Each holds a batch in memory, and they share Python's interpreter lock.
@@ -55,15 +57,20 @@ def lane_jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def attack_by_chunks(
-    attack: Callable[..., jax.Array], logits_fn: Callable[[jax.Array], Any], weights: Any, *batches: jax.Array
+    attack: Callable[..., jax.Array], model: Callable[[Any, jax.Array], Any], weights: Any, *batches: jax.Array
 ) -> jax.Array:
-    """`attack(images, ...)`. On a CPU each core attacks its own images, a few at a time, if `logits_fn` allows that.
+    """`attack(weights, images, ...)`. On a CPU each core attacks its own images, a few at a time, if it can.
 
-    Apart from the model, `attack` must treat the images of a batch one by one.
+    It can if `model(weights, images)` treats the images of a batch one by one, as the rest of `attack` must.
     """
+    logits_fn = functools.partial(model, weights)
     activation = floats_per_image(logits_fn, batches[0].shape[1:]) if processor.is_cpu() else None
     if activation is None:
-        return attack(*batches)
+        return attack(weights, *batches)
     # Every chunk reads all the weights, so a large model needs more images to be worth that.
-    weight = sum(leaf.size for leaf in jax.tree.leaves(weights))
-    return by_chunks(attack, max(_CACHED_FLOATS, weight / 4) / activation, *batches, hoist=True)
+    ideal = max(_CACHED_FLOATS, sum(leaf.size for leaf in jax.tree.leaves(weights)) / 4) / activation
+
+    def of_share(weights: Any, *shares: jax.Array) -> jax.Array:
+        return share_by_chunks(functools.partial(attack, weights), ideal, *shares, hoist=True)
+
+    return on_each_core(of_share, *batches, whole=(weights,))

@@ -14,20 +14,18 @@ from exgrad_jax.backend.sharding import on_each_core, padded
 Function = Callable[..., jax.Array]
 
 
-def by_chunks(function: Function, ideal: float, *batches: jax.Array, hoist: bool = False) -> jax.Array:
-    """`function(*batches)`, which treats their images one by one, on about `ideal` images at a time on each core.
+def by_chunks(function: Function, ideal: float, *batches: jax.Array) -> jax.Array:
+    """`function(*batches)`, which treats their images one by one, on about `ideal` images at a time on each core."""
+    return on_each_core(lambda *shares: share_by_chunks(function, ideal, *shares), *batches)
 
-    With `hoist`, what does not depend on the images is computed only once, and gets no gradient.
-    """
 
-    def of_share(*shares: jax.Array) -> jax.Array:
-        size = chunk_size(ideal, len(shares[0]))
-        if size == len(shares[0]):
-            return function(*shares)
-        of_chunk = hoisted(function, *(share[:size] for share in shares)) if hoist else function
-        return lax.collapse(lax.map(lambda parts: of_chunk(*parts), _cut(shares, size)), 0, 2)[: len(shares[0])]
-
-    return on_each_core(of_share, *batches)
+def share_by_chunks(function: Function, ideal: float, *shares: jax.Array, hoist: bool = False) -> jax.Array:
+    """The same on one core. With `hoist`, what does not depend on the images is computed once, and gets no gradient."""
+    size = chunk_size(ideal, len(shares[0]))
+    if size == len(shares[0]):
+        return function(*shares)
+    of_chunk = hoisted(function, *(share[:size] for share in shares)) if hoist else function
+    return lax.collapse(lax.map(lambda parts: of_chunk(*parts), _cut(shares, size)), 0, 2)[: len(shares[0])]
 
 
 def sum_of_chunks(

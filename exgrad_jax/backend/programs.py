@@ -39,6 +39,10 @@ def constants(program: core.ClosedJaxpr) -> list[np.ndarray]:
     return [np.asarray(value) for value in found if jnp.issubdtype(jnp.result_type(value), jnp.number)]
 
 
+def draws_random_numbers(jaxpr: core.Jaxpr) -> bool:
+    return any(equation.primitive.name == "random_bits" for equation in equations(jaxpr))
+
+
 def short_float(jaxpr: core.Jaxpr) -> str | None:
     """Names the first value of a program that has fewer than 32 bits, if one has."""
     for equation in equations(jaxpr):

@@ -48,20 +48,26 @@ def gathered(rows: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(rows, NamedSharding(over, PartitionSpec()))
 
 
-def on_each_core(function: Callable[..., jax.Array], *batches: jax.Array, summed: bool = False) -> jax.Array:
-    """`function(*batches)`, which treats their images one by one, or else sums over them, run on each core's share."""
+def on_each_core(
+    function: Callable[..., jax.Array], *batches: jax.Array, whole: tuple[Any, ...] = (), summed: bool = False
+) -> jax.Array:
+    """`function(*whole, *batches)`, which treats their images one by one or sums over them, run on each core's share.
+
+    Pass a user's weights as `whole`. If they were closed over, their types would name the mesh outside the share, and
+    JAX could not make the zeros that a custom derivative needs for them.
+    """
     if (shared_by := mesh.value) is None:
-        return function(*batches)
+        return function(*whole, *batches)
     rows = PartitionSpec(shared_by.axis_names)
 
-    def of_share(*shares: jax.Array) -> jax.Array:
+    def of_share(whole: tuple[Any, ...], shares: list[jax.Array]) -> jax.Array:
         with mesh(None):
-            result = function(*shares)
+            result = function(*whole, *shares)
         return lax.psum(result, shared_by.axis_names) if summed else result
 
     out: Any = PartitionSpec() if summed else rows
-    mapped = jax.shard_map(of_share, mesh=shared_by, in_specs=rows, out_specs=out, check_vma=False)
-    result = mapped(*(padded(batch, shared_by.size) for batch in batches))
+    mapped = jax.shard_map(of_share, mesh=shared_by, in_specs=(PartitionSpec(), rows), out_specs=out, check_vma=False)
+    result = mapped(whole, [padded(batch, shared_by.size) for batch in batches])
     return result if summed else result[: len(batches[0])]
 
 

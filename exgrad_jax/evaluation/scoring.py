@@ -50,14 +50,14 @@ class Scorer:
             def start(image: jax.Array, index: jax.Array) -> jax.Array:
                 return attack.first_point(image[None], jax.random.fold_in(jax.random.key(seed), index))[0]
 
-            def logits(images: jax.Array) -> jax.Array:
+            def logits(weights: Weights, images: jax.Array) -> jax.Array:
                 return network.apply(weights, images)[0]
 
-            def iterate(images: jax.Array, labels: jax.Array, indices: jax.Array) -> jax.Array:
+            def iterate(weights: Weights, images: jax.Array, labels: jax.Array, indices: jax.Array) -> jax.Array:
                 first_point = jax.vmap(start)(images, indices)
-                return attack.iterate(lambda x: LOSSES[loss](logits(x), labels), images, first_point)
+                return attack.iterate(lambda x: LOSSES[loss](logits(weights, x), labels), images, first_point)
 
-            return attack_by_chunks(iterate, logits, weights.params, over_cores(images), labels, indices)
+            return attack_by_chunks(iterate, logits, weights, over_cores(images), labels, indices)
 
         jit = functools.partial(devices.jit, deterministic=deterministic)
         self._is_right = jit(is_right, out_shardings=devices.copied)

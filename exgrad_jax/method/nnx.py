@@ -49,7 +49,7 @@ def nnx_step(
 
     The candidates and probes run `model(inputs)` in the mode that the model is in, all with the same dropout masks. If
     its `__call__` takes an argument such as `train`, that is set for training. BatchNorm statistics and random streams
-    advance once, and stay in the model.
+    advance once, and stay in the model. So does a change that the model makes to its own parameters.
 
     Args:
         loss: From `(logits, labels)` to the batch's mean loss. It must be static under `nnx.jit`.
@@ -85,6 +85,11 @@ def nnx_step(
         labels=labels,
         **extra_args,
     )
+    # A layer such as nnx.SpectralNorm overwrites its parameters, and a plain loop adds the update to what it wrote.
+    # For any other model the compiler drops this pass.
+    network = nnx.merge(graph, params, constants, statistics, copy=True)
+    nnx.update(model, run_model(network, inputs, nnx.state(model, nnx.Param), training=True)[1])
+    params = nnx.as_pure(nnx.state(model, optimizer.wrt))
     nnx.update(model, optax.apply_updates(params, updates), find_state(opt_state).statistics)
     nnx.update(optimizer.opt_state, nnx.state(_with_statistics(opt_state, None)))
     optimizer.step[...] += 1

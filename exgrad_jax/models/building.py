@@ -142,19 +142,22 @@ def _from_nnx(model: nnx.Module) -> Network:
     graph, *parts = nnx.split(model, nnx.Param, nnx.RngKey, nnx.Any(nnx.RngCount, is_transient), ...)
     params, keys, constants, statistics = nnx.as_pure(parts)
 
-    def run(weights: Weights, images: jax.Array, key: jax.Array | None, training: bool) -> Any:
+    def run(weights: Weights, images: jax.Array, key: Any, training: bool, read: nnx.State = parts[-1]) -> Any:
         # The random streams start from the step's key, so they need no place in a checkpoint.
         streams, structure = jax.tree.flatten(keys)
         if key is not None:
             streams = [jax.random.split(jax.random.fold_in(key, i), old.shape) for i, old in enumerate(streams)]
         merged = nnx.merge(graph, *weights, jax.tree.unflatten(structure, streams), constants, copy=True)
         set_mode(merged, training)
-        return run_model(merged, images, parts[-1], training)
+        return run_model(merged, images, read, training)
 
-    return users_network(
+    network = users_network(
         lambda: Weights(params, statistics),
         lambda weights, images, key: run(weights, images, key, training=key is not None),
         lambda weights, images, key: run(weights, images, key, training=False)[0],
+    )
+    return dataclasses.replace(
+        network, written_params=lambda weights, images, key: run(weights, images, key, True, read=parts[0])[1]
     )
 
 

@@ -38,6 +38,8 @@ class Network:
     state_dict: Callable[[Tree, Tree], dict[str, Any]] | None = None  # for a PyTorch module, from its weights
     sampler: Callable[[Weights, jax.Array, jax.Array], jax.Array] | None = None  # for a model that may be random
     frozen: tuple[str, ...] = ()  # a PyTorch module's weights that need no gradient, which are among its statistics
+    # The parameters after a training pass, for an NNX model, which may overwrite them.
+    written_params: Callable[[Weights, jax.Array, jax.Array], Tree] = lambda weights, images, key: weights.params
 
     def fresh_weights(self) -> Weights:
         """What `init` gives, as NumPy arrays."""

@@ -42,8 +42,8 @@ class Adversary:
 
         pgd, name = make_pgd(self.components, share), self.components.config.attack
 
-        def iterate(images: jax.Array, labels: jax.Array, start: jax.Array) -> jax.Array:
-            loss = self.loss(images, labels, per_image=name == "apgd")
+        def iterate(weights: Weights, images: jax.Array, labels: jax.Array, start: jax.Array) -> jax.Array:
+            loss = dataclasses.replace(self, weights=weights).loss(images, labels, per_image=name == "apgd")
             if name == "n-fgsm":
                 return n_fgsm.maximise(loss, start, pgd.threat, pgd.step_size)
             if name == "apgd":
@@ -57,27 +57,27 @@ class Adversary:
         else:
             start = pgd.first_point(images, key)
         if not self._is_separable:
-            return iterate(images, labels, start)
-        return backend.attack_by_chunks(iterate, self._logits, self.weights.params, images, labels, start)
+            return iterate(self.weights, images, labels, start)
+        return backend.attack_by_chunks(iterate, self._logits, self.weights, images, labels, start)
 
     def loss(self, clean: jax.Array, labels: jax.Array, per_image: bool = False) -> Callable[[jax.Array], jax.Array]:
         """The method's attack loss as a function of the images: the batch's mean, or one value for each image."""
         attack_loss = self.components.method.attack_loss
         # The compiler drops this pass if the loss ignores it.
-        clean_logits = backend.with_fast_convolutions(self._logits)(clean)
+        clean_logits = backend.with_fast_convolutions(self._logits)(self.weights, clean)
 
         def of_one(*rows: jax.Array) -> jax.Array:
             return attack_loss(*(row[None] for row in rows))
 
         return lambda images: (jax.vmap(of_one) if per_image else attack_loss)(
-            self._logits(images), clean_logits, labels
+            self._logits(self.weights, images), clean_logits, labels
         )
 
-    def _logits(self, images: jax.Array) -> jax.Array:
+    def _logits(self, weights: Weights, images: jax.Array) -> jax.Array:
         config = self.components.config
         key = self.dropout_key if config.attack_statistics == "batch" else None
         dtype = jnp.bfloat16 if config.precision in ("mixed", "bfloat16") else None
-        return self.network.apply(self.weights, images, key, dtype)[0]
+        return self.network.apply(weights, images, key, dtype)[0]
 
     @property
     def _is_separable(self) -> bool:

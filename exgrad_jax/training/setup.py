@@ -105,8 +105,9 @@ def prepare(given: Config, parent: Path = Path("runs"), datasets: dict | None = 
     if stored:
         resuming.check_same_run(run, stored, record)
     if record.images_per_step % devices.count:
+        parts = f"{devices.count} {'hosts' if devices.is_cpu else 'devices'}"
         raise ValueError(
-            f"A batch of {record.images_per_step} images cannot be split over {devices.count} devices. "
+            f"A batch of {record.images_per_step} images cannot be split over {parts}. "
             f"Choose a --batch-size that is a multiple of {devices.count}."
         )
     components = dataclasses.replace(components, config=record.config)

@@ -76,7 +76,8 @@ class TrainStep:
             labels=labels,
         )
         updates, opt_state = self.components.optimizer(self.schedule).update(gradient, state.opt_state, params)
-        params = optax.apply_updates(params, updates)
+        written = optax.tree.cast_like(self.network.written_params(weights, adversarial, dropout_key), weights.params)
+        params = optax.apply_updates(freezing.trainable(written, config.freeze), updates)
         weights = Weights(freezing.merged(params, weights.params), model_state(method_state))
         average = state.average and self._averaged(state.average, params, state.step, adversarial, dropout_key)
 

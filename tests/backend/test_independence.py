@@ -31,7 +31,11 @@ def test_a_batch_is_cut_only_where_that_changes_nothing(monkeypatch, name):
     monkeypatch.setattr(batches, "_CACHED_FLOATS", 9)
     model, x = MODELS[name], jnp.asarray(np.random.RandomState(0).rand(14, 3), jnp.float32)
     assert (floats_per_image(model, (3,)) is not None) == name.startswith("each")
-    np.testing.assert_allclose(attack_by_chunks(model, model, {}, x), model(x), atol=1e-6)
+
+    def scaled(weight, x):
+        return weight * model(x)
+
+    np.testing.assert_allclose(attack_by_chunks(scaled, scaled, jnp.float32(0.5), x), model(x) / 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1", *NETWORKS])

@@ -7,7 +7,7 @@ from flax import linen as nn
 from flax import nnx
 
 from exgrad_jax import NO_GRADS, cross_entropy, diagnostics, exgrad_transform, model_state, nnx_step
-from tests.toys import Dropping, assert_close, batch
+from tests.toys import Clipping, Dropping, assert_close, batch
 
 X, Y = batch()
 
@@ -72,6 +72,14 @@ def test_parameters_outside_wrt_stay_frozen():
     nnx.jit(nnx_step)(model, optimizer, X, Y)
     np.testing.assert_array_equal(model.hidden.kernel[...], before["hidden"]["kernel"])
     assert np.abs(model.head.kernel[...] - before["head"]["kernel"]).max() > 1e-3
+
+
+def test_parameters_that_the_model_overwrites_move_as_in_a_plain_loop():
+    model, tx = Clipping(), optax.chain(exgrad_transform(coefficients=(1, 0, 0)), optax.sgd(0.1))
+    optimizer, step = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(nnx_step)
+    for _ in range(3):
+        step(model, optimizer, X, Y)
+    assert_close(arrays(model, nnx.Param), arrays(Clipping().plain_steps(X, Y, 3), nnx.Param), 1e-5)
 
 
 def test_statistics_can_be_read_from_an_nnx_optimizer():

@@ -126,6 +126,17 @@ def test_a_custom_gradient_for_the_weights_is_refused_when_training_begins():
         network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
 
 
+def test_a_parameter_that_is_changed_in_place_is_refused_when_training_begins():
+    def clip(x, layer):
+        with torch.no_grad():
+            layer.weight.clamp_(-1, 1)  # The initial weights are smaller, so the check at loading sees no difference.
+        return layer(x.flatten(1))
+
+    network, weights = load(Function(clip, nn.Linear(4, 4)))
+    with pytest.raises(ValueError, match=r"changes its parameter layers\.0\.weight"):
+        network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
+
+
 def test_a_branch_on_a_buffer_holds_until_training_would_change_it():
     module = Function(lambda x, norm: norm(x) if norm.running_mean.sum() == 0 else x, nn.BatchNorm2d(1))
     network, weights = load(module)

@@ -44,6 +44,24 @@ def test_every_image_counts_once():
     count_once()
 
 
+def attack_through_a_custom_derivative():
+    """The logits are the logarithms of an image's two values, so PGD breaks it if they are within two epsilons."""
+
+    def apply(weights, images):
+        return jax.scipy.special.xlogy(weights.params, images[:, 0, 0]), None
+
+    pixels = np.uint8([[level, 128] for level in range(125, 145)])
+    split, devices = Split(pixels[:, None, None], np.zeros(20, np.int32)), Devices()
+    scorer = Scorer(Network(None, apply), PGD(3.2 / 255), devices, batch_size=20)
+    weights = devices.put_copies(Weights(np.ones(2, np.float32), {}))
+    (verdicts,) = scorer.verdicts(weights, split, np.arange(20), "pgd")
+    assert verdicts.tolist() == (pixels[:, 0] - 3.2 > 128 + 3.2).tolist()
+
+
+def test_a_custom_derivative_may_take_a_weight_on_several_cores():
+    processes.call(attack_through_a_custom_derivative, devices=2)
+
+
 def check_communication(data, out):
     setup = prepare(runs.config(data, out, model="small-cnn", augment="crop,flip"))
     trainer, devices = TrainStep(setup.components, setup.network, 9, ("crop", "flip")), setup.devices

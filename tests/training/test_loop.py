@@ -1,10 +1,12 @@
 import dataclasses
 import json
 import logging
+import re
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from exgrad_jax import Config, load_model, train
 from exgrad_jax.backend import devices
@@ -153,3 +155,23 @@ def test_running_out_of_memory_names_the_flags_that_help(data, tmp_path, monkeyp
     monkeypatch.setattr("exgrad_jax.training.train._train", lambda *_: jax.numpy.ones(2**48).block_until_ready())
     with pytest.raises(SystemExit, match="ran out of memory. Try a smaller --batch-size"):
         main(runs.flags(data, tmp_path / "run"))
+
+
+class Unsteady(nnx.Module):
+    """An image's logits change with noise, or with the rest of its batch."""
+
+    def __init__(self, noisy):
+        self.noisy, self.rngs, self.head = noisy, nnx.Rngs(0), nnx.Linear(36, 4, rngs=nnx.Rngs(1))
+
+    def __call__(self, images):
+        shift = 0.1 * jax.random.normal(self.rngs(), images.shape) if self.noisy else images.mean(0)
+        return self.head((images - shift).reshape(len(images), -1))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model looks randomised")
+@pytest.mark.parametrize("noisy", [True, False])
+def test_rand_is_suggested_only_for_a_model_that_draws_random_numbers(data, tmp_path, capsys, noisy):
+    train(runs.config(data, tmp_path, model=None, epochs=1, method="pgd-at"), model=Unsteady(noisy))
+    (advice,) = re.findall("For AutoAttack on all.*", capsys.readouterr().out)
+    assert ("--attacks=rand" in advice) == noisy

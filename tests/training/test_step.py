@@ -89,6 +89,16 @@ def test_one_step_equals_the_float64_calculation(settings, norm, expected):
         np.testing.assert_allclose(state.weights.statistics["batch_stats"]["norm"]["mean"], 0.1 * mean, atol=1e-6)
 
 
+def test_parameters_that_an_nnx_model_overwrites_move_as_in_a_plain_loop():
+    network = make_network(toys.Clipping(), 5, (4, 4, 1), None, seed=0)
+    plain = trainer(Config(method="pgd-at", momentum=0, weight_decay=0), network, attack=fixed_attack)
+    state, step = plain.init(network.init()), jax.jit(plain.step)
+    for _ in range(3):
+        state, _ = step(state, PIXELS, LABELS)
+    expected = toys.Clipping().plain_steps(ADVERSARIAL, LABELS, 3).head.kernel[...]
+    np.testing.assert_allclose(state.weights.params["head"]["kernel"], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("statistics", ["running", "batch"])
 def test_the_attack_sees_the_chosen_statistics(statistics):
     (network, weights), images = tiny(), CLEAN.astype(np.float32)

@@ -107,7 +107,7 @@ class Translation:
                     f"model's robustness. For dropout, pass training=self.training. {IF_MEANT}"
                 )
             if training:
-                self._check_branches(graph)
+                self._check_training(graph)
             if self._checked:
                 # If training draws random numbers, the gradients of the weights are compared in evaluation mode.
                 in_training = training and not graph.random_node
@@ -116,7 +116,12 @@ class Translation:
             self._graphs[training] = graph
         return self._graphs[training]
 
-    def _check_branches(self, graph: Graph) -> None:
+    def _check_training(self, graph: Graph) -> None:
+        if written := {*self.params} & {*graph.updates}:
+            raise ValueError(
+                f"The module's forward method changes its parameter {min(written)} in place, which training here "
+                "would not keep. Use a changed copy instead, as torch.nn.utils.parametrize does."
+            )
         graphs = [graph, *self._graphs.values()]
         if stale := {name for one in graphs for name in one.branched_on} & {*self.params, *graph.updates}:
             raise ValueError(f"Training changes {min(stale)}, whose value the module reads. {TENSORS_ALONE}")
