@@ -119,6 +119,9 @@ def _doubts(forward: _Forward, retraced_logits: np.ndarray, images: np.ndarray) 
 
 
 def _differ(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    """Whether some image's two logit vectors, each scaled to length 1, are more than `tolerance` apart."""
-    a, b = (z / (np.linalg.norm(z.astype(float), axis=1, keepdims=True) + 1e-12) for z in (a, b))
-    return bool(np.any(np.linalg.norm(a - b, axis=1) > tolerance))
+    """Whether some image's two logit vectors are further apart than this share of their length.
+
+    A vector counts as no shorter than the median one, or rounding alone would be enough near a binary model's boundary.
+    """
+    gap, length = (np.linalg.norm(z.astype(float), axis=1) for z in (a - b, b))
+    return bool(np.any(gap > tolerance * np.maximum(length, np.median(length))))

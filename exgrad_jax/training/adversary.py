@@ -34,11 +34,12 @@ class Adversary:
         """Adversarial images, within this share of the run's epsilon."""
         if attack := self.components.attack:
             # The user's attack knows only the whole ball, so a smaller one is stretched to look like it.
-            def shrink(points: jax.Array) -> jax.Array:
+            def shrink(points: jax.Array, share: Any) -> jax.Array:
                 return points if self.components.config.epsilon_warmup is None else images + share * (points - images)
 
-            loss = self.loss(images, labels)
-            return jax.lax.stop_gradient(shrink(attack(lambda points: loss(shrink(points)), images, key)))
+            # A ball of no size would give the attack a gradient of zero, whose norm it may divide by.
+            loss, seen = self.loss(images, labels), jnp.where(share > 0, share, 1)
+            return jax.lax.stop_gradient(shrink(attack(lambda points: loss(shrink(points, seen)), images, key), share))
 
         pgd, name = make_pgd(self.components, share), self.components.config.attack
 

@@ -16,7 +16,7 @@ from exgrad_jax import __version__
 from exgrad_jax.backend.programs import constants, product_flops
 from exgrad_jax.evaluation.trained import fixed_images, rounding
 from exgrad_jax.method.transform import Attack
-from exgrad_jax.method.trees import Tree, inner
+from exgrad_jax.method.trees import Tree, inner, is_float
 from exgrad_jax.models.network import Network, Weights
 from exgrad_jax.runs.fingerprint import Fingerprint, Results, jitter, noise
 from exgrad_jax.training.adversary import make_pgd
@@ -165,7 +165,7 @@ def model_fingerprints(
     first, second = network.fresh_weights(), twin.fresh_weights()
     # Weights that the factory draws anew at each call say nothing about the model.
     weights = jax.tree.map(lambda a, b: a if np.array_equal(a, b) else np.zeros_like(a), first, second)
-    vectors = [leaf for leaf in jax.tree.leaves(first) if np.ndim(leaf) == 1]
+    vectors = [leaf for leaf in jax.tree.leaves(first) if np.ndim(leaf) == 1 and is_float(leaf)]
     untrained = is_object and bool(vectors) and all(np.ptp(vector) == 0 for vector in vectors)
     # An object's random weights come from its own seed, so the code is run on others.
     params = jax.tree.map(np.zeros_like, weights.params) if untrained else weights.params

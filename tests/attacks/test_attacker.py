@@ -200,6 +200,7 @@ NOISE = np.random.default_rng(0)
         (lambda z: z + NOISE.normal(size=(1, 10)), "randomised"),  # noise drawn in Python
         (lambda z: z.at[:, 0].add(20 * NOISE.normal()), "randomised"),  # a scalar, which is written into the program
         (lambda z: z - z.mean(axis=0, keepdims=True), "randomised"),  # BatchNorm in training mode
+        (lambda z: z / z.std(), "randomised"),  # the batch changes only the logits' length
     ],
 )
 def test_a_model_that_is_unfit_for_autoattack_gets_a_warning(spoil, message):

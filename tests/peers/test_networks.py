@@ -137,6 +137,12 @@ def test_a_parameter_that_is_changed_in_place_is_refused_when_training_begins():
         network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
 
 
+def test_batch_norm_without_a_momentum_is_named_when_training_begins():
+    network, weights = load(nn.Sequential(nn.BatchNorm2d(1, momentum=None), nn.Flatten()))
+    with pytest.raises(ValueError, match=r"The layer 0 \(BatchNorm2d\) has momentum=None"):
+        network.apply(weights, np.ones((2, 2, 2, 1), np.float32), jax.random.key(0))
+
+
 def test_a_branch_on_a_buffer_holds_until_training_would_change_it():
     module = Function(lambda x, norm: norm(x) if norm.running_mean.sum() == 0 else x, nn.BatchNorm2d(1))
     network, weights = load(module)

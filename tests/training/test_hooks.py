@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from exgrad_jax import PGD, Method, cross_entropy, load_model, train
 from exgrad_jax.cli import main
@@ -206,3 +207,20 @@ def test_a_name_labels_the_row_and_can_be_changed_without_training(data, copy, t
     train(dataclasses.replace(runs.config(data, copy), name="Ours"))
     main(["report", str(copy), f"--out={tmp_path / 'report'}"])
     assert {line["method"] for line in read_csv(tmp_path / "report/accuracy.csv", "mean")} == {"Ours"}
+
+
+class Masked(nnx.Module):
+    def __init__(self):
+        self.head = nnx.Linear(36, 4, rngs=nnx.Rngs(0))
+        self.keep, self.order = nnx.Variable(jnp.arange(36) % 3 > 0), nnx.Variable(jnp.arange(36)[::-1])
+
+    def __call__(self, images):
+        return self.head(jnp.where(self.keep[...], images.reshape(len(images), -1)[:, self.order[...]], 0))
+
+
+def test_boolean_and_integer_variables_come_through_training_unchanged(data, tmp_path):
+    run = train(runs.config(data, tmp_path, model=None, epochs=1, ema=0.9), model=Masked())
+    arrays, images = run.checkpoint("last").arrays, np.float32(toys.stripes()["x_test"] / 255)
+    pixels = images.reshape(-1, 36)[:, ::-1] * (np.arange(36) % 3 > 0)
+    expected = pixels @ arrays["params.head.kernel"] + arrays["params.head.bias"]
+    np.testing.assert_allclose(load_model(run, model=Masked())(images), expected, atol=1e-5)

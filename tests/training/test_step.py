@@ -161,7 +161,12 @@ def test_a_step_with_n_fgsm_costs_five_passes():
     assert passes_per_step(assemble(Config(method="pgd-at", attack="n-fgsm"))) == 2 + 3
 
 
-@pytest.mark.parametrize("attack", ["pgd", "apgd", "tests.hooks:fgsm"])
+def dividing_by_the_gradient(loss, images, key):
+    gradient = jax.grad(loss)(images)
+    return images + 0.05 * gradient / jnp.abs(gradient).max()
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "tests.hooks:fgsm", f"{__name__}:dividing_by_the_gradient"])
 def test_the_training_epsilon_rises_between_the_two_shares(attack):
     config, images = Config(attack=attack, epsilon=0.05, epsilon_warmup=(0.2, 0.6)), jnp.float32(CLEAN)
     attacker = adversary(config, *tiny())

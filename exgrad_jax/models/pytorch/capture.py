@@ -43,6 +43,7 @@ _ON_SIZES: dict[Any, Any] = {torch.sym_int: int, torch.sym_float: float, torch.s
 
 def capture(module: torch.nn.Module, image_shape: tuple[int, ...], names: Mapping[str, str]) -> Graph:
     """The graph of the mode that `module` is in. `names` gives the state's name for each of its own."""
+    _refuse_cumulative_averages(module)
     program = _export(module, image_shape)
     signature, by_name = program.graph_signature, {node.name: node for node in program.graph.nodes}
     (images,), (logits,) = signature.user_inputs, signature.user_outputs
@@ -70,6 +71,17 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A copy, in the widest dtype of its kind that JAX uses."""
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _refuse_cumulative_averages(module: torch.nn.Module) -> None:
+    """Such a layer reads its count of batches as a Python number, which export's own error would not explain."""
+    for path, layer in module.named_modules():
+        is_averaging = isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.track_running_stats
+        if is_averaging and layer.training and layer.momentum is None:
+            raise ValueError(
+                f"The layer {path} ({type(layer).__name__}) has momentum=None, which cannot be trained here. Give it a "
+                "number, such as PyTorch's default of 0.1."
+            )
 
 
 def _needed_for(program: Any, results: set[str]) -> set[str]:
@@ -127,11 +139,12 @@ def _export(module: torch.nn.Module, image_shape: tuple[int, ...]) -> Any:
             return export()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames[1:] if not Path(frame.filename).is_relative_to(Path(torch.__file__).parent)]
+        not_users = Path(torch.__file__).parent, Path(__file__).parent
+        own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, not_users))]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = str(error).strip().partition("\n")[0][:300].rstrip(". ")
         raise ValueError(
-            f"torch.export cannot record {type(module).__name__}{place}: {cause} {TENSORS_ALONE}"
+            f"torch.export cannot record {type(module).__name__}{place}: {cause}. {TENSORS_ALONE}"
         ) from error
 
 
