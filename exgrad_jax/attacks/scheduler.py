@@ -4,9 +4,11 @@ A trial is the attack on one image with one target and start. The host checks th
 in between only queues work. A trial's checks depend only on its own passes, so the schedule cannot change its result.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -131,14 +133,16 @@ class Scheduler:
 
     def _advance(self, trials: list[Trial]) -> dict[Trial, np.ndarray]:
         """Makes `check_every` passes for each trial, and gives the points that seem to be adversarial."""
-        size, workers = self.model.batch_size, self.threads
+        size = self.model.batch_size
         groups = [trials[first : first + size] for first in range(0, len(trials), size)]
+        turn: Any = contextlib.nullcontext()
         if self._states is None:
             like, rows = jax.eval_shape(self.attack.start, self._pack(groups[0])[0]), 2 * self.capacity + 1
             self._states = jax.device_put(jax.tree.map(lambda a: np.zeros((rows, *a.shape[1:]), a.dtype), like))
-            workers = 1  # Otherwise every thread would compile the same programs.
-        with ThreadPoolExecutor(workers) as executor:
-            results = list((executor.map if self.threads > 1 else map)(self._advance_batch, groups))
+            turn = threading.Lock()  # The threads queue their work in turn, or each would compile the same programs.
+        advance = functools.partial(self._advance_batch, turn)
+        with ThreadPoolExecutor(self.threads) as executor:
+            results = list((executor.map if self.threads > 1 else map)(advance, groups))
 
         candidates = {}
         for group, (places, progress) in zip(groups, results, strict=True):
@@ -155,12 +159,13 @@ class Scheduler:
                     self.non_finite_gradient.add(trial.example.index)
         return candidates
 
-    def _advance_batch(self, trials: list[Trial]) -> tuple[np.ndarray, Progress]:
-        batch, rows, counts = self._pack(trials)
-        progress, losses = resume(self.attack, batch, self._states, rows, counts), self.attack.losses
-        for loss in losses * (self.attack.check_every // len(losses)):
-            output = self.model.evaluate(progress.state.point, batch.label, batch.target, loss)
-            progress = _compiled_step()(self.attack, batch, progress, output)
+    def _advance_batch(self, turn: Any, trials: list[Trial]) -> tuple[np.ndarray, Progress]:
+        with turn:
+            batch, rows, counts = self._pack(trials)
+            progress, losses = resume(self.attack, batch, self._states, rows, counts), self.attack.losses
+            for loss in losses * (self.attack.check_every // len(losses)):
+                output = self.model.evaluate(progress.state.point, batch.label, batch.target, loss)
+                progress = _compiled_step()(self.attack, batch, progress, output)
         return rows, jax.block_until_ready(progress)
 
     def _pack(self, trials: list[Trial]) -> tuple[Batch, np.ndarray, np.ndarray]:
