@@ -49,7 +49,7 @@ def nnx_step(
 
     The candidates and probes run `model(inputs)` in the mode that the model is in, all with the same dropout masks. If
     its `__call__` takes an argument such as `train`, that is set for training. BatchNorm statistics and random streams
-    advance once, and stay in the model. So does a change that the model makes to its own parameters.
+    advance once, and stay in the model. If the model overwrites its own parameters, that is kept too.
 
     Args:
         loss: From `(logits, labels)` to the batch's mean loss. It must be static under `nnx.jit`.

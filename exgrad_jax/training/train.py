@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from exgrad_jax.attacks.doubts import RANDOMISED
 from exgrad_jax.attacks.pgd import PGD
 from exgrad_jax.backend.devices import memory_advice
 from exgrad_jax.backend.hosts import joined
@@ -208,11 +209,12 @@ def _show_results(setup: Setup, console: Console) -> None:
     if results["images"]["autoattack"] != setup.test_images:
         words = [] if is_known(model) else ["--model=" + ("MODULE:FACTORY" if FROM_PYTHON in model else model)]
         words += ["--data=PATH"] if config.data.startswith(FROM_PYTHON) else []
-        words += ["--attacks=rand"] if _is_random(setup) else []
+        looks_random = RANDOMISED in results["evaluations"][-1]["warnings"]
+        words += ["--attacks=rand"] if looks_random and _is_random(setup) else []
         console.say(f"For AutoAttack on all of them: {command('exgrad', 'evaluate', setup.run.path, *words)}")
 
 
 def _is_random(setup: Setup) -> bool:
-    """Whether the model draws random numbers in evaluation mode."""
+    """Whether the model draws random numbers in evaluation mode. One that mixes a batch's images only looks so."""
     weights, images = jax.eval_shape(setup.network.init), np.zeros((2, *setup.dataset.image_shape), np.float32)
     return draws_random_numbers(jax.make_jaxpr(setup.network.logits)(weights, images).jaxpr)
